@@ -1,0 +1,49 @@
+"""Writing files and folders so that they appear whole or not at all."""
+
+import os
+import shutil
+from collections.abc import Iterator
+from contextlib import contextmanager
+from pathlib import Path
+
+
+def partial_path(path: Path) -> Path:
+    """Where `path` is assembled before it takes its name."""
+    return path.with_name(f".{path.name}.partial")
+
+
+def remove(path: Path) -> None:
+    if path.is_dir():
+        shutil.rmtree(path)
+    else:
+        path.unlink(missing_ok=True)
+
+
+def sync(path: Path) -> None:
+    descriptor = os.open(path, os.O_RDONLY)
+    try:
+        os.fsync(descriptor)
+    finally:
+        os.close(descriptor)
+
+
+def publish(path: Path) -> None:
+    """Give the finished partial file or folder its name, durably."""
+    partial = partial_path(path)
+    for entry in [*partial.rglob("*"), partial]:
+        sync(entry)
+    partial.replace(path)
+    sync(path.parent)
+
+
+@contextmanager
+def atomic(path: Path) -> Iterator[Path]:
+    """Yield a path at which to create a file or folder, which becomes `path` if the block succeeds."""
+    partial = partial_path(path)
+    path.parent.mkdir(parents=True, exist_ok=True)
+    remove(partial)
+    try:
+        yield partial
+        publish(path)
+    finally:
+        remove(partial)
