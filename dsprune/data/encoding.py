@@ -1,0 +1,137 @@
+"""Turning documents into tokens, on several threads."""
+
+import copy
+import os
+from collections import deque
+from collections.abc import Iterable, Iterator
+from concurrent.futures import Future, ThreadPoolExecutor
+from contextlib import contextmanager
+from functools import cached_property
+from typing import Any
+
+import numpy as np
+
+from dsprune.data.chat import Template
+from dsprune.data.documents import Conversation, Document, Text, Tokens, estimated_tokens
+from dsprune.errors import UserError
+
+BATCH_TOKENS = 2**15
+MAX_DEFAULT_WORKERS = 16
+# An instruct model's eos_token often ends a turn, while one of these divided its pre-training documents.
+END_OF_TEXT = ("<|endoftext|>", "<|end_of_text|>")
+
+
+class Encoder:
+    def __init__(self, tokenizer: Any) -> None:
+        if not hasattr(tokenizer, "backend_tokenizer"):
+            raise UserError(f"the tokenizer of {tokenizer.name_or_path} has no tokenizer.json form, which is needed")
+        self.tokenizer = tokenizer
+        # A tokenizer.json may come with truncation or padding switched on.
+        self.backend = copy.deepcopy(tokenizer.backend_tokenizer)
+        self.backend.no_truncation()
+        self.backend.no_padding()
+        self.size = max(tokenizer.get_vocab().values()) + 1
+        self.dtype = np.dtype("<u2" if self.size <= 2**16 else "<u4")
+        added = tokenizer.get_added_vocab()
+        self.end_of_text = next((added[name] for name in END_OF_TEXT if name in added), tokenizer.eos_token_id)
+        if self.end_of_text is None:
+            raise UserError(f"the tokenizer of {tokenizer.name_or_path} has no end-of-text token (eos_token)")
+        self.bos = [tokenizer.bos_token_id] if self.backend.encode("a").ids[0] == tokenizer.bos_token_id else []
+        self.used_template = False
+
+    @cached_property
+    def template(self) -> Template:
+        return Template(self.tokenizer)
+
+    def ids(self, text: str) -> list[int]:
+        return self.backend.encode_batch_fast([text], add_special_tokens=False)[0].ids
+
+    def missing_bos(self, ids: list[int]) -> list[int]:
+        return [] if ids[:1] == self.bos else self.bos
+
+    def encode(self, document: Document) -> Tokens:
+        if isinstance(document, Text):
+            ids = self.ids(document.text)
+            before = self.missing_bos(ids) if document.opens else []
+            after = [self.end_of_text] if document.closes and ids[-1:] != [self.end_of_text] else []
+            return Tokens(np.array(before + ids + after, self.dtype))
+        return self.conversation(document) if isinstance(document, Conversation) else self.checked(document)
+
+    def conversation(self, document: Conversation) -> Tokens:
+        if not self.tokenizer.chat_template:
+            raise UserError(
+                f"{document.where}: this is a conversation, and {self.tokenizer.name_or_path or 'the tokenizer'} has "
+                "no chat template. Use an instruct model, or choose a field of plain text with --field"
+            )
+        self.used_template = True
+        text, spans = self.template.responses(document)
+        (encoded,) = self.backend.encode_batch([text], add_special_tokens=False)
+        starts, stops = np.array(encoded.offsets).reshape(-1, 2).T
+        before = self.missing_bos(encoded.ids)
+        mask = np.zeros(len(before) + len(starts), bool)
+        for start, stop in spans:
+            # Some tokenizers report a token of spaces as having no width.
+            mask[len(before) :] |= (starts < stop) & ((stops > start) | (starts >= start))
+        return Tokens(np.array(before + encoded.ids, self.dtype), mask)
+
+    def checked(self, document: Tokens) -> Tokens:
+        wrong = document.ids[(document.ids < 0) | (document.ids >= self.size)]
+        if len(wrong):
+            raise UserError(
+                f"{document.where}: token id {wrong[0]} is outside the tokenizer's range, 0 to {self.size - 1}. "
+                "Was the data made with another tokenizer?"
+            )
+        ids = document.ids.astype(self.dtype)
+        if document.mask is None and document.closes and self.end_of_text not in ids:
+            ids = np.append(ids, self.dtype.type(self.end_of_text))
+        return Tokens(ids, document.mask)
+
+    def encode_all(self, documents: Iterable[Document], notes: list[str], workers: int | None) -> Iterator[Tokens]:
+        """The documents' tokens, in order, without the conversations that have no response."""
+        unanswered = 0
+        for tokens in self.in_parallel(documents, workers):
+            if tokens.mask is None or tokens.mask[1:].any():
+                yield tokens
+            else:
+                unanswered += 1
+        if unanswered:
+            notes.append(f"conversations with no response were left out: {unanswered:,}")
+
+    def in_parallel(self, documents: Iterable[Document], workers: int | None) -> Iterator[Tokens]:
+        if workers is None:
+            workers = min(len(os.sched_getaffinity(0)), MAX_DEFAULT_WORKERS)
+        if workers < 1:
+            raise UserError(f"--workers must be at least 1, not {workers}")
+        waiting: deque[Future[list[Tokens]]] = deque()
+        with own_threads_only(), ThreadPoolExecutor(workers) as pool:
+            for batch in batches(documents):
+                waiting.append(pool.submit(list, map(self.encode, batch)))
+                if len(waiting) > 2 * workers:
+                    yield from waiting.popleft().result()
+            for future in waiting:
+                yield from future.result()
+
+
+def batches(documents: Iterable[Document]) -> Iterator[list[Document]]:
+    batch, size = [], 0.0
+    for document in documents:
+        batch.append(document)
+        size += estimated_tokens(document) + 1
+        if size >= BATCH_TOKENS:
+            yield batch
+            batch, size = [], 0.0
+    yield batch
+
+
+@contextmanager
+def own_threads_only() -> Iterator[None]:
+    """The library's batch calls release the GIL. Its own pool cannot be resized, and would ignore --workers."""
+    before = os.environ.get("TOKENIZERS_PARALLELISM")
+    os.environ["TOKENIZERS_PARALLELISM"] = "false"
+    try:
+        yield
+    finally:
+        if before is None:
+            os.environ.pop("TOKENIZERS_PARALLELISM", None)
+        else:
+            os.environ["TOKENIZERS_PARALLELISM"] = before

@@ -1,0 +1,116 @@
+"""Showing what is in data, and which of its tokens are scored."""
+
+from collections import Counter
+from collections.abc import Iterable, Iterator, Sequence
+from itertools import groupby, islice
+from typing import Any
+
+from dsprune.data.corpus import MIN_TOKENS_READ
+from dsprune.data.documents import Conversation, Document, Text, Tokens
+from dsprune.data.encoding import Encoder
+from dsprune.data.packed import TOKENIZER, Packed
+from dsprune.data.readers import read_files
+from dsprune.data.sources import Sources, find
+from dsprune.errors import UserError
+
+SHOWN_CHARACTERS = 300  # of each scored or unscored stretch
+
+
+def inspect(sources: Sequence[str], tokenizer: Any | None, *, field: str | None = None, samples: int = 3) -> str:
+    """Counts, the tokenizer, and `samples` samples of text and of conversations, with scored tokens in ⟦ ⟧."""
+    if samples < 0:
+        raise UserError(f"--samples must be 0 or more, not {samples}")
+    found = find(sources)
+    sections = [packed_lines(Packed(path, names), tokenizer, samples) for path, names in found.packed.items()]
+    if found.files:
+        sections.append(raw_lines(found, tokenizer, field, samples))
+    return "\n\n".join("\n".join(map(printable, lines)) for lines in sections)
+
+
+def packed_lines(packed: Packed, tokenizer: Any | None, samples: int) -> Iterator[str]:
+    packed.check_files()
+    if tokenizer is None:
+        tokenizer = stored_tokenizer(packed)
+    else:
+        packed.check_tokenizer(tokenizer)
+    yield f"{packed.folder}: a packed folder"
+    yield from packed.summary()
+    shown: list[Tokens] = []
+    for kind in ("text", "chat"):
+        shards = (shard for shard in packed.shards if (shard.split, shard.kind) == ("train", kind))
+        shown += islice((shard.sample(number) for shard in shards for number in range(shard.samples)), samples)
+    yield from sample_lines(shown, tokenizer)
+
+
+def stored_tokenizer(packed: Packed) -> Any:
+    from transformers import PreTrainedTokenizerFast  # slow to import
+
+    path = packed.folder / TOKENIZER / "tokenizer.json"
+    try:
+        return PreTrainedTokenizerFast(tokenizer_file=str(path))
+    except Exception as error:  # the tokenizers library raises no narrower class
+        raise UserError(f"cannot read {path} ({error}). Give --tokenizer") from error
+
+
+def raw_lines(found: Sources, tokenizer: Any | None, field: str | None, samples: int) -> Iterator[str]:
+    notes = list(found.notes)
+    documents: Iterable[Document] = read_files(found.files, field, notes, MIN_TOKENS_READ)
+    if tokenizer is not None:
+        documents = Encoder(tokenizer).encode_all(documents, notes, workers=None)
+    counts: dict[str, Counter[str]] = {}
+    shown = []
+    for document in documents:
+        kind, sizes = measure(document)
+        counts.setdefault(kind, Counter()).update(documents=1, **sizes)
+        if counts[kind]["documents"] <= samples:
+            shown.append(document)
+    yield f"{found.files[0]}{f' and {len(found.files) - 1:,} more' if len(found.files) > 1 else ''}: raw data"
+    if tokenizer is None:
+        yield "tokenizer: none. Give --tokenizer to count tokens and see the loss mask"
+    else:
+        yield f"tokenizer: {tokenizer.name_or_path or 'unnamed'}"
+    for kind, count in counts.items():
+        yield f"{kind}: " + ", ".join(f"{name} {number:,}" for name, number in count.items())
+    yield from (f"note: {note}" for note in notes)
+    yield from sample_lines(shown, tokenizer)
+
+
+def measure(document: Document) -> tuple[str, dict[str, int]]:
+    if isinstance(document, Text):
+        return "text", {"characters": len(document.text)}
+    if isinstance(document, Conversation):
+        return "chat", {"messages": len(document.messages)}
+    scored = {} if document.mask is None else {"scored": int(document.mask.sum())}
+    return document.kind, {"tokens": len(document.ids)} | scored
+
+
+def sample_lines(documents: list[Document] | list[Tokens], tokenizer: Any | None) -> Iterator[str]:
+    if documents:
+        yield "samples:" if tokenizer is None else "samples, with the scored tokens in ⟦ ⟧:"
+    for number, document in enumerate(documents, 1):
+        yield f"{number}. {show(document, tokenizer)}"
+
+
+def show(document: Document, tokenizer: Any | None) -> str:
+    if isinstance(document, Text):
+        return shortened(document.text)
+    if isinstance(document, Conversation):
+        return " ".join(f"[{message['role']}] {shortened(message['content'])}" for message in document.messages)
+    ids = document.ids.tolist()
+    mask = [True] * len(ids) if document.mask is None else document.mask.tolist()
+    stretches = []
+    for scored, pairs in groupby(zip(ids, mask, strict=True), lambda pair: pair[1]):
+        stretch = [token for token, _ in pairs]
+        text = shortened(str(stretch) if tokenizer is None else tokenizer.decode(stretch))
+        stretches.append(f"⟦{text}⟧" if scored else text)
+    return "".join(stretches)
+
+
+def shortened(text: str) -> str:
+    half = SHOWN_CHARACTERS // 2
+    return text if len(text) <= SHOWN_CHARACTERS else f"{text[:half]} … {text[-half:]}"
+
+
+def printable(line: str) -> str:
+    """Data must not be able to move the cursor or recolour the terminal."""
+    return "".join(character if character.isprintable() else repr(character)[1:-1] for character in line)

@@ -1,0 +1,122 @@
+"""Writing a packed folder from raw files."""
+
+from collections.abc import Iterable, Iterator, Sequence
+from contextlib import ExitStack, closing, contextmanager
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+from tqdm import tqdm
+
+from dsprune.data.documents import Tokens
+from dsprune.data.encoding import Encoder
+from dsprune.data.holdout import Holdout
+from dsprune.data.packed import TOKENIZER, Packed, identity, write_index
+from dsprune.data.readers import read_files
+from dsprune.data.shards import SAMPLE_TOKENS, Shard, ShardWriter
+from dsprune.data.sources import Sources, find
+from dsprune.errors import UserError
+from dsprune.files import atomic
+
+SHARD_TOKENS = 2**26
+KINDS = ("text", "chat")
+
+
+def pack(
+    sources: Sequence[str], tokenizer: Any, out: Path, *, field: str | None = None, workers: int | None = None
+) -> str:
+    """Tokenize raw files into the new folder `out`, and return a short report."""
+    found = find(sources)
+    if found.packed:
+        raise UserError(f"{next(iter(found.packed))} is packed already. Give it to --data as it is")
+    with new_folder(out) as partial:
+        write_packed(found, tokenizer, partial, field=field, workers=workers)
+    return "\n".join([f"packed into {out}", *Packed(out).summary()])
+
+
+@contextmanager
+def new_folder(folder: Path) -> Iterator[Path]:
+    """A folder that appears whole or not at all, where there is nothing yet."""
+    try:
+        if folder.exists() and (not folder.is_dir() or any(folder.iterdir())):
+            raise UserError(f"{folder} exists and is not an empty folder. Choose another, or remove it")
+        with atomic(folder.resolve()) as partial:
+            partial.mkdir()
+            yield partial
+    except OSError as error:
+        raise UserError(f"cannot write {folder}: {error.strerror}") from error
+
+
+def write_packed(
+    found: Sources,
+    tokenizer: Any,
+    folder: Path,
+    *,
+    field: str | None,
+    workers: int | None = None,
+    limit: int | None = None,
+) -> None:
+    encoder, notes = Encoder(tokenizer), list(found.notes)
+    holdouts = {kind: Holdout() for kind in KINDS}
+    with ExitStack() as stack:
+        series = {
+            (split, kind): stack.enter_context(closing(Series(folder, split, kind, encoder.dtype)))
+            for split in ("train", "held-out")
+            for kind in KINDS
+        }
+        progress = stack.enter_context(
+            tqdm(desc="tokenizing", unit=" tokens", unit_scale=True, delay=2, leave=False, disable=None)
+        )
+        for document in encoder.encode_all(read_files(found.files, field, notes, limit), notes, workers):
+            series["train", document.kind].extend(holdouts[document.kind].add(document))
+            progress.update(len(document.ids))
+        for kind, holdout in holdouts.items():
+            training, held_out = holdout.finish()
+            series["train", kind].extend(training)
+            series["held-out", kind].extend(held_out)
+        shards = [shard for one in series.values() for shard in one.finish()]
+    if not any(shard.split == "held-out" for shard in shards):
+        cause = "too little data to keep a part aside" if shards else "no conversation has an assistant's response"
+        raise UserError(f"{found.files[0]}{' and the other files' if len(found.files) > 1 else ''}: {cause}")
+    tokenizer.save_pretrained(folder / TOKENIZER)
+    documents = {"-".join(group): one.documents for group, one in series.items()}
+    write_index(folder, shards, identity(tokenizer, encoder.used_template), documents, notes)
+
+
+class Series:
+    """The shards of one split and kind. A conversation is a sample; text is joined and cut into equal samples."""
+
+    def __init__(self, folder: Path, split: str, kind: str, dtype: np.dtype) -> None:
+        self.folder, self.split, self.kind, self.dtype = folder, split, kind, dtype
+        self.shards: list[Shard] = []
+        self.writer: ShardWriter | None = None
+        self.text = np.zeros(0, dtype)
+        self.documents = 0
+
+    def extend(self, documents: Iterable[Tokens]) -> None:
+        for document in documents:
+            self.documents += 1
+            if self.kind == "chat":
+                self.write(document)
+                continue
+            self.text = np.concatenate([self.text, document.ids])
+            while len(self.text) >= SAMPLE_TOKENS:
+                self.write(Tokens(self.text[:SAMPLE_TOKENS]))
+                self.text = self.text[SAMPLE_TOKENS:]
+
+    def write(self, sample: Tokens) -> None:
+        if self.writer is None:
+            self.writer = ShardWriter(self.folder, self.split, self.kind, len(self.shards), self.dtype)
+        self.writer.add(sample)
+        if self.writer.tokens >= SHARD_TOKENS:
+            self.shards.append(self.writer.finish())
+            self.writer = None
+
+    def finish(self) -> list[Shard]:
+        if len(self.text):
+            self.write(Tokens(self.text))
+        return [*self.shards, self.writer.finish()] if self.writer else self.shards
+
+    def close(self) -> None:
+        if self.writer:
+            self.writer.file.close()

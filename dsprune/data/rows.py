@@ -1,0 +1,96 @@
+"""How the tokens in shards make rows of a given length: windows of text, and conversations side by side."""
+
+from bisect import bisect_right
+from collections.abc import Iterator, Sequence
+from itertools import accumulate
+
+import numpy as np
+
+from dsprune.data.shards import SAMPLE_TOKENS, Shard
+from dsprune.errors import UserError
+
+MAX_CONVERSATIONS = 50_000_000
+
+
+class TextRows:
+    """Full windows of all the text, joined into a ring. Text shorter than a window makes one short row."""
+
+    def __init__(self, shards: Sequence[Shard], seq_len: int) -> None:
+        self.shards = shards
+        self.starts = [0, *accumulate(shard.tokens for shard in shards)]
+        self.total = self.starts[-1]
+        self.length = min(seq_len, self.total)
+        self.count = self.total // self.length if shards else 0
+        self.tokens = self.count * self.length
+
+    def row(self, number: int, turn: int) -> np.ndarray:
+        """A window and the token after it, with the ring turned by `turn` tokens."""
+        pieces, place, wanted = [], turn + number * self.length, self.length + 1
+        while wanted:
+            place %= self.total
+            shard = bisect_right(self.starts, place) - 1
+            sample, skip = divmod(place - self.starts[shard], SAMPLE_TOKENS)
+            pieces.append(self.shards[shard].sample(sample).ids[skip : skip + wanted])
+            place += len(pieces[-1])
+            wanted -= len(pieces[-1])
+        return np.concatenate(pieces)
+
+
+class ChatRows:
+    """Whole conversations, fitted into rows with little padding."""
+
+    def __init__(self, shards: Sequence[Shard], seq_len: int) -> None:
+        self.shards, self.seq_len = shards, seq_len
+        self.starts = [0, *accumulate(shard.samples for shard in shards)]
+        self.total = self.starts[-1]
+        if self.total > MAX_CONVERSATIONS:
+            raise UserError(f"the data has {self.total:,} conversations, and the limit is {MAX_CONVERSATIONS:,}")
+        lengths = np.zeros(self.total, np.int32)
+        self.truncated = 0
+        for shard, start in zip(shards, self.starts, strict=False):
+            entries = shard.entries(0, shard.samples)
+            answered = entries["prompt"] < seq_len
+            lengths[start : start + shard.samples] = np.minimum(entries["tokens"], seq_len) * answered
+            self.truncated += int((answered & (entries["tokens"] > seq_len)).sum())
+        counts = np.bincount(lengths, minlength=1)
+        self.dropped = int(counts[0])
+        self.tokens = int(lengths.sum(dtype=np.int64))
+        self.by_length = np.argsort(lengths, kind="stable")
+        self.patterns = list(patterns(counts.tolist(), seq_len))
+        self.first_rows = [0, *accumulate(repeats for repeats, _ in self.patterns)]
+        self.count = self.first_rows[-1]
+
+    def row(self, number: int) -> Iterator[tuple[np.ndarray, np.ndarray]]:
+        """The ids and the response mask of each conversation in a row."""
+        pattern = bisect_right(self.first_rows, number) - 1
+        for first in self.patterns[pattern][1]:
+            conversation = int(self.by_length[first + number - self.first_rows[pattern]])
+            shard = bisect_right(self.starts, conversation) - 1
+            sample = self.shards[shard].sample(conversation - self.starts[shard])
+            assert sample.mask is not None
+            yield sample.ids[: self.seq_len], sample.mask[: self.seq_len]
+
+
+def patterns(counts: list[int], seq_len: int) -> Iterator[tuple[int, list[int]]]:
+    """Fill rows with the longest conversation that still fits, given how many there are of each length.
+
+    Rows made of the same lengths are planned together, so the work follows the number of lengths, not of
+    conversations. Each pattern is a number of rows, and where each slot's conversations start in order of length.
+    """
+    ends = list(accumulate(counts))
+    lengths = [length for length, count in enumerate(counts) if length and count]
+    while lengths:
+        room, uses, below = seq_len, {}, len(lengths)
+        while below := bisect_right(lengths, room, hi=below):
+            below -= 1
+            length = lengths[below]
+            uses[length] = min(counts[length], room // length)
+            room -= uses[length] * length
+        repeats = min(counts[length] // used for length, used in uses.items())
+        slots = []
+        for length, used in uses.items():
+            slots += [ends[length] - counts[length] + slot * repeats for slot in range(used)]
+            counts[length] -= used * repeats
+            if not counts[length]:
+                del lengths[bisect_right(lengths, length) - 1]
+        yield repeats, slots

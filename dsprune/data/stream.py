@@ -1,0 +1,73 @@
+"""The endless sequence of training rows, as a pure function of the row's number."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+
+import numpy as np
+import torch
+
+from dsprune.data.documents import IGNORED
+from dsprune.data.rows import ChatRows, TextRows
+from dsprune.data.shards import Shard
+from dsprune.data.shuffle import keyed, shuffled
+from dsprune.errors import UserError
+
+
+@dataclass(frozen=True)
+class Batch:
+    """CPU tensors of rows × seq_len, with any padding at the end of a row."""
+
+    input_ids: torch.Tensor
+    position_ids: torch.Tensor  # from 0 in each conversation, which is what keeps them from seeing each other
+    loss_mask: torch.Tensor  # whether the output at this position is scored
+    labels: torch.Tensor  # the token that this position predicts, or -100
+    lengths: torch.Tensor  # one a row: the tokens that are not padding
+
+
+class Stream:
+    def __init__(self, shards: Sequence[Shard], seq_len: int, seed: int, notes: Sequence[str] = ()) -> None:
+        if seq_len < 2:
+            raise UserError(f"--seq-len must be at least 2, not {seq_len}")
+        self.seq_len, self.seed = seq_len, seed
+        self.text = TextRows([shard for shard in shards if shard.kind == "text"], seq_len)
+        self.chat = ChatRows([shard for shard in shards if shard.kind == "chat"], seq_len)
+        self.rows_per_epoch = self.text.count + self.chat.count
+        self.tokens_per_epoch = self.text.tokens + self.chat.tokens
+        if not self.rows_per_epoch:
+            raise UserError(
+                f"no {'training' if shards[0].split == 'train' else 'held-out'} conversation reaches a response "
+                f"within its first {seq_len:,} tokens. Raise --seq-len"
+            )
+        self.notes = list(notes)
+        for count, fate in (
+            (self.chat.truncated, f"truncated to {seq_len:,} tokens"),
+            (self.chat.dropped, f"dropped, having no response in their first {seq_len:,} tokens"),
+        ):
+            if count:
+                self.notes.append(f"{count:,} of {self.chat.total:,} conversations are {fate} (--seq-len)")
+
+    def read(self, rows: Sequence[int]) -> Batch:
+        """Any rows. Row r belongs to epoch r // rows_per_epoch."""
+        shape = (len(rows), self.seq_len)
+        ids, labels = np.zeros(shape, np.int64), np.full(shape, IGNORED, np.int64)
+        positions = np.tile(np.arange(self.seq_len, dtype=np.int64), (len(rows), 1))
+        lengths = np.zeros(len(rows), np.int64)
+        for at, row in enumerate(rows):
+            if row < 0:
+                raise ValueError(f"row {row} is negative")
+            epoch, place = divmod(int(row), self.rows_per_epoch)
+            number = shuffled(place, self.rows_per_epoch, keyed("order", self.seed, epoch))
+            if number < self.text.count:
+                # Later epochs cut the text at other places, so the part-window that is left over changes too.
+                window = self.text.row(number, keyed("turn", self.seed, epoch) if epoch else 0)
+                stop = len(window) - 1
+                ids[at, :stop], labels[at, :stop] = window[:-1], window[1:]
+            else:
+                stop = 0
+                for tokens, responses in self.chat.row(number - self.text.count):
+                    start, stop = stop, stop + len(tokens)
+                    ids[at, start:stop] = tokens
+                    np.copyto(labels[at, start : stop - 1], tokens[1:], where=responses[1:])
+                    positions[at, start:] = np.arange(self.seq_len - start)
+            lengths[at] = stop
+        return Batch(*map(torch.from_numpy, (ids, positions, labels != IGNORED, labels, lengths)))
