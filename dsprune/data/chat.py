@@ -19,7 +19,7 @@ class Template:
             number: token.content for number, token in tokenizer.added_tokens_decoder.items() if token.special
         }
         tail = self.around("user", "assistant")[-1]
-        ends = [(tail.find(token), token) for token in self.special.values() if token in tail]
+        ends: list[tuple[int, str]] = [(tail.find(token), token) for token in self.special.values() if token in tail]
         place, self.end_of_turn = min(ends, default=(len(tail), ""))
         self.closing = tail[: place + len(self.end_of_turn)]
 
@@ -83,8 +83,9 @@ class Template:
         spans = []
         for turn in turns:
             prompt = self.render(conversation, conversation.messages[:turn], prompt=True)
+            response = self.render(conversation, conversation.messages[: turn + 1])[len(prompt) :]
             stop = text.find(self.end_of_turn, len(prompt))
-            if not text.startswith(prompt) or stop < 0 or self.end_of_turn in conversation.messages[turn]["content"]:
+            if not text.startswith(prompt) or stop < 0 or response.count(self.end_of_turn) != 1:
                 return None
             spans.append((len(prompt), stop + len(self.end_of_turn)))
         return spans

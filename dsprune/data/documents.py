@@ -120,9 +120,11 @@ def message(entry: Any, where: str) -> Message:
         raise UserError(f"{where}: expected an object with 'role' and 'content', found {type(entry).__name__}")
     # Parquet gives every message every key that any message has, as null.
     given = {key: value for key, value in entry.items() if value is not None}
-    speaker = given.pop("role", None) or given.pop("from", None)
-    if speaker is None or not entry.keys() & {"content", "value", "tool_calls"}:
-        raise UserError(f"{where}: expected 'role' and 'content', or 'from' and 'value'. Its fields are {list(entry)}")
+    if not (given.keys() & {"role", "from"} and given.keys() & {"content", "value", "tool_calls"}):
+        raise UserError(
+            f"{where}: expected 'role' and 'content', or 'from' and 'value'. The fields with a value are {list(given)}"
+        )
+    speaker = given.pop("from", given.get("role"))
     role = ROLES.get(str(speaker).strip().lower())
     if role is None:
         raise UserError(f"{where}: unknown role {speaker!r}. Use system, user, assistant or tool")

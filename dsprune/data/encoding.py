@@ -52,9 +52,8 @@ class Encoder:
     def encode(self, document: Document) -> Tokens:
         if isinstance(document, Text):
             ids = self.ids(document.text)
-            before = self.missing_bos(ids) if document.opens else []
-            after = [self.end_of_text] if document.closes and ids[-1:] != [self.end_of_text] else []
-            return Tokens(np.array(before + ids + after, self.dtype))
+            tokens = Tokens(np.array(self.missing_bos(ids) + ids if document.opens else ids, self.dtype))
+            return self.ended(tokens) if document.closes else tokens
         return self.conversation(document) if isinstance(document, Conversation) else self.checked(document)
 
     def conversation(self, document: Conversation) -> Tokens:
@@ -81,10 +80,14 @@ class Encoder:
                 f"{document.where}: token id {wrong[0]} is outside the tokenizer's range, 0 to {self.size - 1}. "
                 "Was the data made with another tokenizer?"
             )
-        ids = document.ids.astype(self.dtype)
-        if document.mask is None and document.closes and self.end_of_text not in ids:
-            ids = np.append(ids, self.dtype.type(self.end_of_text))
-        return Tokens(ids, document.mask)
+        tokens = Tokens(document.ids.astype(self.dtype), document.mask)
+        return self.ended(tokens) if document.closes and self.end_of_text not in tokens.ids else tokens
+
+    def ended(self, tokens: Tokens) -> Tokens:
+        """Text with the end-of-text token last. A conversation ends as its template has it."""
+        if tokens.mask is not None or self.end_of_text in tokens.ids[-1:]:
+            return tokens
+        return Tokens(np.append(tokens.ids, self.dtype.type(self.end_of_text)))
 
     def encode_all(self, documents: Iterable[Document], notes: list[str], workers: int | None) -> Iterator[Tokens]:
         """The documents' tokens, in order, without the conversations that have no response."""

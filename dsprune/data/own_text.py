@@ -27,7 +27,7 @@ QUESTION_SHARE = 1 / 3  # of a row, at most
 
 
 def part_shape(seq_len: int) -> tuple[int, int]:
-    length = min(seq_len, MAX_LENGTH)
+    length = seq_len // math.ceil(seq_len / MAX_LENGTH)  # so that whole conversations fill a training row
     return min(MAX_ROWS, MAX_PART_TOKENS // length), length
 
 

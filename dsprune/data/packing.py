@@ -29,9 +29,10 @@ def pack(
     found = find(sources)
     if found.packed:
         raise UserError(f"{next(iter(found.packed))} is packed already. Give it to --data as it is")
+    folder = out.resolve()  # `out` may be the working directory, which is about to be replaced
     with new_folder(out) as partial:
         write_packed(found, tokenizer, partial, field=field, workers=workers)
-    return "\n".join([f"packed into {out}", *Packed(out).summary()])
+    return "\n".join([f"packed into {out}", *Packed(folder).summary()])
 
 
 @contextmanager
@@ -73,7 +74,7 @@ def write_packed(
         for kind, holdout in holdouts.items():
             training, held_out = holdout.finish()
             series["train", kind].extend(training)
-            series["held-out", kind].extend(held_out)
+            series["held-out", kind].extend(map(encoder.ended, held_out))  # passages of one file are not neighbours
         shards = [shard for one in series.values() for shard in one.finish()]
     if not any(shard.split == "held-out" for shard in shards):
         cause = "too little data to keep a part aside" if shards else "no conversation has an assistant's response"

@@ -29,7 +29,7 @@ from dsprune.errors import UserError
 PASSAGE_CHARACTERS = 4096
 PASSAGE_TOKENS = 1024
 MAX_LINE_CHARACTERS = 2**24
-MAX_WHOLE_BYTES = 2**30  # of what is read in one piece: a JSON array, or a sample in a tar
+MAX_WHOLE_BYTES = 2**30  # of what is read in one piece: a JSON array, or a member of a tar
 USUAL_COMPRESSION = 3
 
 Source = Path | bytes
@@ -140,6 +140,8 @@ def read_json(stream: io.TextIOWrapper, name: str, field: str | None, may_span_l
                 yield from_record(record, field, f"{name}, record {place}")
             return
         may_span_lines = False
+        if content.startswith("["):
+            raise UserError(f"{name}, line {number}: expected an object. A file of one JSON array must be named .json")
         if len(line) == MAX_LINE_CHARACTERS:
             raise UserError(f"{name}, line {number}: a line is limited to {MAX_LINE_CHARACTERS:,} characters")
         yield from_record(parse(content, name, number), field, f"{name}, line {number}")

@@ -1,5 +1,6 @@
 """Sampling a batch from a model at temperature 1, a token at a time."""
 
+import inspect
 from typing import Any
 
 import torch
@@ -32,15 +33,16 @@ class Sampler:
     def __init__(self, model: Any, vocabulary: int, length: int, seed: int) -> None:
         self.model, self.vocabulary = model, vocabulary
         self.generator = torch.Generator().manual_seed(seed)
-        self.cache = DynamicCache(config=model.config)
-        self.cache.layers = [
-            ReservedLayer(length) if type(layer) is DynamicLayer else layer for layer in self.cache.layers
-        ]
+        cache = DynamicCache(config=model.config)
+        cache.layers = [ReservedLayer(length) if type(layer) is DynamicLayer else layer for layer in cache.layers]
+        # transformers renamed this argument within the versions that we support.
+        name = "cache" if "cache" in inspect.signature(model.forward).parameters else "past_key_values"
+        self.arguments = {name: cache, "use_cache": True, "logits_to_keep": 1}
 
     @torch.no_grad()
     def next_tokens(self, fresh: torch.Tensor) -> list[int]:
         """One token for each row, given the tokens that the model has not seen yet."""
-        output = self.model(fresh.to(self.model.device), past_key_values=self.cache, use_cache=True, logits_to_keep=1)
+        output = self.model(fresh.to(self.model.device), **self.arguments)
         # One random number a row; torch.multinomial draws one for every token of the vocabulary.
         cumulative = output.logits[:, -1, : self.vocabulary].softmax(-1, dtype=torch.float32).cumsum_(-1)
         draws = torch.rand(len(fresh), 1, generator=self.generator).to(cumulative.device) * cumulative[:, -1:]

@@ -6,7 +6,7 @@ from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
 
-from braceexpand import UnbalancedBracesError, braceexpand
+from braceexpand import braceexpand
 
 from dsprune.data.packed import Packed, is_packed
 from dsprune.errors import UserError
@@ -82,7 +82,7 @@ def matches(source: str) -> Iterator[Path]:
             if not hits:
                 raise UserError(f"{name}: {'no file matches' if glob.has_magic(name) else 'no such file or folder'}")
             yield from map(Path, hits)
-    except UnbalancedBracesError as error:
+    except ValueError as error:
         raise UserError(f"{source}: no such file, and its braces do not match") from error
 
 
