@@ -1,0 +1,20 @@
+"""Structured pruning of language models. Names are imported on first use, so that the command line starts at once."""
+
+import importlib
+from typing import TYPE_CHECKING, Any
+
+from dsprune.errors import UserError
+
+if TYPE_CHECKING:
+    from dsprune.digs.hook import GNCLOpt
+    from dsprune.evaluation import evaluate
+    from dsprune.pipeline import prune
+
+__all__ = ["GNCLOpt", "UserError", "evaluate", "prune"]
+_HOMES = {"GNCLOpt": "dsprune.digs.hook", "evaluate": "dsprune.evaluation", "prune": "dsprune.pipeline"}
+
+
+def __getattr__(name: str) -> Any:
+    if name not in _HOMES:
+        raise AttributeError(f"module 'dsprune' has no attribute {name!r}")
+    return getattr(importlib.import_module(_HOMES[name]), name)

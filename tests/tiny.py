@@ -26,7 +26,9 @@ def tokenizer(chat_template=None, adds_bos=False):
     core.decoder = decoders.ByteLevel()
     if adds_bos:
         core.post_processor = processors.TemplateProcessing(single="<s> $A", special_tokens=[("<s>", 0)])
-    return PreTrainedTokenizerFast(tokenizer_object=core, bos_token="<s>", eos_token="</s>", chat_template=chat_template)
+    return PreTrainedTokenizerFast(
+        tokenizer_object=core, bos_token="<s>", eos_token="</s>", chat_template=chat_template
+    )
 
 
 def model(family="llama", seed=0, **changes):

@@ -1,0 +1,3 @@
+from dsprune.cli import main
+
+main()

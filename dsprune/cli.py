@@ -1,0 +1,140 @@
+"""The command line. Each command imports what it needs only once its arguments are sound."""
+
+import argparse
+import json
+import os
+import sys
+import time
+import warnings
+from collections.abc import Sequence
+from pathlib import Path
+from typing import Any
+
+import yaml
+
+from dsprune.config import parse_count, parse_settings, read_settings_file, schema
+from dsprune.errors import UserError, blaming
+
+_LISTS = ("data", "milestones")
+_FLAGS = [key for key in schema() if "." not in key and key not in ("model", "align")]
+
+
+def main(arguments: Sequence[str] | None = None) -> None:
+    arguments = sys.argv[1:] if arguments is None else arguments
+    _quieten_libraries()
+    try:
+        options = _parser().parse_args([word for word in arguments if not word.startswith("--local_rank=")])
+        options.command(options)
+    except (UserError, OSError) as error:
+        # All ranks raise the same errors. The others wait, lest the launcher kill the first before it has spoken.
+        if os.environ.get("LOCAL_RANK", "0") != "0":
+            time.sleep(3)
+        if os.environ.get("LOCAL_RANK", "0") == "0" or isinstance(error, OSError):
+            print(f"dsprune: {error}", file=sys.stderr, flush=True)
+        sys.exit(1)
+    except KeyboardInterrupt:
+        sys.exit(130)
+
+
+class _Parser(argparse.ArgumentParser):
+    def __init__(self, *args: Any, **kwargs: Any) -> None:
+        super().__init__(*args, allow_abbrev=False, **kwargs)
+
+    def error(self, message: str) -> Any:
+        raise UserError(f"{message}. See `{self.prog} --help`.")
+
+
+def _parser() -> argparse.ArgumentParser:
+    parser = _Parser("dsprune", description="Make a language model smaller by removing whole heads and channels.")
+    commands = parser.add_subparsers(required=True, metavar="COMMAND")
+
+    prune = commands.add_parser("prune", help="prune a model; the same command again resumes")
+    fields = schema()
+    prune.add_argument("model", nargs="?", metavar="MODEL", help=fields["model"].description)
+    for key in _FLAGS:
+        many: dict[str, Any] = {"nargs": "+", "action": "extend"} if key in _LISTS else {}
+        prune.add_argument(f"--{key.replace('_', '-')}", help=fields[key].description, **many)
+    prune.add_argument("--config", type=Path, metavar="FILE", help="Settings in YAML, such as a run's config.yaml.")
+    prune.add_argument("--set", nargs="+", action="extend", default=[], metavar="KEY=VALUE", help="Any setting.")
+    prune.set_defaults(command=_prune)
+
+    evaluate = commands.add_parser("eval", help="compare a pruned model with the dense one: quality, size and speed")
+    evaluate.add_argument("pruned", metavar="RUN_OR_MODEL")
+    evaluate.add_argument("--dense", metavar="MODEL", help="By default, the model that the run began with.")
+    evaluate.add_argument("--data", nargs="+", action="extend", help="By default, the run's held-out part.")
+    evaluate.add_argument("--field", help=fields["field"].description)
+    evaluate.add_argument("--seq-len", type=_count, help="By default the run's, or 256.")
+    evaluate.add_argument("--tokens", type=_count, default=65536, help="Most tokens scored.")
+    evaluate.add_argument("--dtype", choices=["float32", "bfloat16"])
+    evaluate.add_argument("--json", action="store_true", help="Print JSON instead of a table.")
+    evaluate.set_defaults(command=_evaluate)
+
+    data = commands.add_parser("data", help="pack or inspect data").add_subparsers(required=True, metavar="COMMAND")
+    pack = data.add_parser("pack", help="tokenize files into indexed shards")
+    pack.add_argument("--out", type=Path, required=True)
+    pack.add_argument("--workers", type=_count, help="By default, one a core.")
+    inspect = data.add_parser("inspect", help="show what is in files or shards, with the loss mask")
+    inspect.add_argument("--samples", type=_count, default=3)
+    for command, action in (pack, _pack), (inspect, _inspect):
+        command.add_argument("sources", nargs="+", metavar="FILE")
+        command.add_argument("--tokenizer", metavar="MODEL", required=command is pack)
+        command.add_argument("--field", help=fields["field"].description)
+        command.set_defaults(command=action)
+    return parser
+
+
+def _prune(options: argparse.Namespace) -> None:
+    values = read_settings_file(options.config) if options.config else {}
+    values |= {key: value for key in ["model", *_FLAGS] if (value := getattr(options, key)) is not None}
+    for assignment in options.set:
+        key, equals, text = assignment.partition("=")
+        if not equals:
+            raise UserError(f"--set takes KEY=VALUE, not {assignment}.")
+        with blaming(f"--set {assignment}"):
+            values[key] = yaml.safe_load(text)
+    settings = parse_settings(values)
+    from dsprune.pipeline import prune_with
+
+    prune_with(settings)
+
+
+def _evaluate(options: argparse.Namespace) -> None:
+    from dsprune.evaluation import describe, evaluate
+
+    names = "dense", "data", "field", "seq_len", "tokens", "dtype"
+    result = evaluate(options.pruned, **{name: getattr(options, name) for name in names})
+    print(json.dumps(result) if options.json else describe(result))
+
+
+def _pack(options: argparse.Namespace) -> None:
+    from dsprune.data import check_sources, pack
+    from dsprune.models.folder import open_tokenizer
+
+    check_sources(options.sources)
+    tokenizer = open_tokenizer(options.tokenizer)
+    print(pack(options.sources, tokenizer, options.out, field=options.field, workers=options.workers))
+
+
+def _inspect(options: argparse.Namespace) -> None:
+    from dsprune.data import inspect
+    from dsprune.models.folder import open_tokenizer
+
+    tokenizer = open_tokenizer(options.tokenizer) if options.tokenizer else None
+    print(inspect(options.sources, tokenizer, field=options.field, samples=options.samples))
+
+
+def _count(text: str) -> int:
+    try:
+        count = parse_count(text)
+    except ValueError as error:
+        raise argparse.ArgumentTypeError(str(error)) from error
+    if count < 1 or count % 1:
+        raise argparse.ArgumentTypeError(f"{text} is not a positive whole number")
+    return int(count)
+
+
+def _quieten_libraries() -> None:
+    warnings.filterwarnings("ignore", category=FutureWarning, module="torch|deepspeed")
+    os.environ.setdefault("TRANSFORMERS_VERBOSITY", "error")
+    if os.environ.get("LOCAL_RANK", "0") != "0" or not sys.stderr.isatty():
+        os.environ.setdefault("HF_HUB_DISABLE_PROGRESS_BARS", "1")

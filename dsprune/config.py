@@ -1,0 +1,194 @@
+"""Every setting, in one typed schema. Nothing heavy is imported here, so that a mistake is reported at once."""
+
+import difflib
+import re
+from collections.abc import Iterator, Mapping
+from decimal import Decimal
+from pathlib import Path
+from typing import Annotated, Any, Literal, Self
+
+import yaml
+from pydantic import BaseModel, BeforeValidator, ConfigDict, Field, ValidationError, model_validator
+
+from dsprune.errors import UserError, blaming
+
+_SCALES = {"": 1, "k": 10**3, "m": 10**6, "b": 10**9, "g": 10**9, "t": 10**12}
+_SECONDS = {"s": 1, "m": 60, "h": 3600}
+
+
+def parse_count(value: Any) -> Any:
+    """250k is 250,000."""
+    if not isinstance(value, str):
+        return value
+    if not (match := re.fullmatch(r"(\d[\d_]*(?:\.\d+)?(?:e\d\d?)?)([kmbgt]?)", value.strip().lower())):
+        raise ValueError("write a number such as 250000, 250k, 1.5M or 100B")
+    return Decimal(match[1]) * _SCALES[match[2]]
+
+
+def _parse_interval(value: Any) -> str:
+    if not re.fullmatch(r"[1-9]\d*[smh]?", str(value)):
+        raise ValueError("write a number of steps, or a time such as 90s, 30m or 2h")
+    return str(value)
+
+
+def _listed(value: Any) -> Any:
+    return value if isinstance(value, list | tuple) else [value]
+
+
+def _path_as_text(value: Any) -> Any:
+    return str(value) if isinstance(value, Path) else value
+
+
+Count = Annotated[int, BeforeValidator(parse_count), Field(gt=0)]
+Steps = Annotated[int, Field(ge=0)]
+Positive = Annotated[float, Field(gt=0)]
+NonNegative = Annotated[float, Field(ge=0)]
+Share = Annotated[float, Field(gt=0, lt=1)]
+Location = Annotated[str, BeforeValidator(_path_as_text), Field(min_length=1)]
+DTypeName = Literal["float32", "bfloat16"]
+
+
+def _by_rule(description: str) -> Any:
+    """A setting that `recipe.py` fills in when the user does not."""
+    return Field(None, description=description, json_schema_extra={"by_rule": True})
+
+
+class Section(BaseModel):
+    model_config = ConfigDict(extra="forbid", frozen=True, allow_inf_nan=False)
+
+
+class TrainSettings(Section):
+    lr: Positive = _by_rule("Peak learning rate of the weights.")
+    warmup_steps: Steps = _by_rule("Steps over which the learning rate rises to its peak.")
+    lr_decay: Literal["linear", "cosine", "none"] = Field("linear", description="How it falls during recovery.")
+    betas: tuple[NonNegative, Share] = Field((0.9, 0.95), description="AdamW's β₁ and β₂.")
+    eps: Positive = Field(1e-8, description="AdamW's ε.")
+    weight_decay: NonNegative = Field(0.0, description="AdamW's decay, on matrices only.")
+    clip: NonNegative = Field(1.0, description="Largest norm of the weights' gradient; 0 turns clipping off.")
+    freeze_embeddings: bool = _by_rule("Leave the embeddings and the output head as they are.")
+    dense_steps: Steps = _by_rule("Steps of distillation before pruning starts.")
+    validation_tokens: Count = _by_rule("Most held-out tokens that are scored.")
+    own_text_tokens: Count = _by_rule("Tokens that the model writes when there is no data.")
+
+
+class DigsSettings(Section):
+    c_g: Positive | None = Field(None, description="A fixed gate gradient norm, as published. Unset: paced.")
+    prune_share: Share = _by_rule("Share of the tokens by which the cut is made.")
+    gate_lr: Positive = _by_rule("Learning rate of the gates' logits.")
+    initial_logit: float = _by_rule("Where the logits start.")
+
+
+class RuntimeSettings(Section):
+    compile: Literal["auto", "always", "never"] = Field("auto", description="`auto` compiles what repays the wait.")
+    recompute: bool = _by_rule("Activation checkpointing.")
+    validate_every: Count = _by_rule("Steps between validations.")
+    keep_checkpoints: Count = Field(2, description="Periodic checkpoints kept. Those that end a stage always are.")
+
+
+class Settings(Section):
+    model: Location = Field(description="A model folder, or a name on the Hugging Face Hub.")
+    out: Location = Field(description="The run's folder.")
+    sparsity: Share = Field(description="Share of the attention and FFN weights to remove, such as 0.3.")
+    tokens: Count = Field(description="All the training tokens that the run may spend, such as 250k or 100B.")
+    method: Literal["auto", "digs"] = Field("auto", description="`auto` is the best method for the budget.")
+    data: Annotated[list[Location], BeforeValidator(_listed)] = Field(
+        [], description="Files, folders or patterns. Without any, the model writes its own text."
+    )
+    field: str | None = Field(None, description="The field of the data that holds the text or conversation.")
+    teacher: Location | None = Field(None, description="Another model with the same tokenizer to distil from.")
+    milestones: Annotated[list[Share], BeforeValidator(_listed)] = Field(
+        [], description="Lower sparsities at which a model is saved on the way."
+    )
+    seq_len: Annotated[Count, Field(ge=2)] = _by_rule("Tokens in a sequence.")
+    batch_tokens: Count = _by_rule("Tokens in a step, over all ranks.")
+    micro_batch: Count = _by_rule("Sequences that a rank runs at once.")
+    dtype: DTypeName = _by_rule("Type of the working weights. Masters and gates are float32.")
+    seed: Annotated[int, Field(ge=0, lt=2**32)] = Field(0, description="Seeds the data order and the gates' noise.")
+    checkpoint_every: Annotated[str, BeforeValidator(_parse_interval)] = Field(
+        "15m", description="Steps, or a time such as 30m."
+    )
+    ds_config: Location | None = Field(None, description="Your own DeepSpeed JSON.")
+    align: Count = _by_rule("FFN widths are multiples of this.")
+    train: TrainSettings = Field(default_factory=lambda: TrainSettings.model_validate({}))
+    digs: DigsSettings = Field(default_factory=lambda: DigsSettings.model_validate({}))
+    runtime: RuntimeSettings = Field(default_factory=lambda: RuntimeSettings.model_validate({}))
+
+    @model_validator(mode="after")
+    def _milestones_come_first(self) -> Self:
+        if any(milestone >= self.sparsity for milestone in self.milestones):
+            raise ValueError(f"milestones must all be below the sparsity, {self.sparsity:g}")
+        return self
+
+    def flat(self) -> dict[str, Any]:
+        """By dotted key, without those that are still to be filled in."""
+        return {key: value for key, value in flatten(self.model_dump(mode="json")) if value is not None}
+
+    def given(self) -> dict[str, Any]:
+        """Only those that were set, as opposed to left at a default."""
+        return dict(flatten(self.model_dump(mode="json", exclude_unset=True)))
+
+    def with_defaults(self, defaults: Mapping[str, Any]) -> "Settings":
+        return parse_settings({**defaults, **self.given()})
+
+    def checkpoint_due(self, step: int, seconds_since_last: float) -> bool:
+        if unit := _SECONDS.get(self.checkpoint_every[-1]):
+            return seconds_since_last >= unit * int(self.checkpoint_every[:-1])
+        return step % int(self.checkpoint_every) == 0
+
+
+def schema(section: type[BaseModel] = Settings, prefix: str = "") -> dict[str, Any]:
+    """Every setting's pydantic field, by dotted key."""
+    fields = {}
+    for name, field in section.model_fields.items():
+        if isinstance(field.annotation, type) and issubclass(field.annotation, Section):
+            fields |= schema(field.annotation, f"{prefix}{name}.")
+        else:
+            fields[prefix + name] = field
+    return fields
+
+
+def flatten(tree: Mapping[str, Any], prefix: str = "") -> Iterator[tuple[str, Any]]:
+    for key, value in tree.items():
+        if isinstance(value, Mapping):
+            yield from flatten(value, f"{prefix}{key}.")
+        else:
+            yield f"{prefix}{key}", value
+
+
+def parse_settings(values: Mapping[str, Any]) -> Settings:
+    """Check settings given by nested or dotted keys. None stands for the default."""
+    known = schema()
+    tree: dict[str, Any] = {}
+    for key, value in flatten(values):
+        if key not in known:
+            raise UserError(f"There is no setting named {key}.{_suggestion(key, known)}")
+        if value is not None:
+            section, _, name = key.rpartition(".")
+            (tree.setdefault(section, {}) if section else tree)[name] = value
+    try:
+        return Settings.model_validate(tree)
+    except ValidationError as error:
+        raise UserError("\n".join(_explain(problem) for problem in error.errors())) from error
+
+
+def read_settings_file(path: Path) -> dict[str, Any]:
+    with blaming(f"Cannot read the settings in {path}"):
+        tree = yaml.safe_load(path.read_bytes())
+    if not isinstance(tree, dict):
+        raise UserError(f"{path} should hold settings, one `name: value` a line.")
+    return dict(flatten(tree))
+
+
+def _suggestion(key: str, known: Mapping[str, Any]) -> str:
+    spellings = {name.rpartition(".")[2]: name for name in known} | {name: name for name in known}
+    close = difflib.get_close_matches(key, spellings, n=1)
+    return f" Did you mean {spellings[close[0]]}?" if close else ""
+
+
+def _explain(problem: Any) -> str:
+    key = ".".join(part for part in problem["loc"] if isinstance(part, str))
+    cause = problem["msg"].removeprefix("Value error, ")
+    if problem["type"] == "missing" and key in Settings.model_fields:
+        flag = "MODEL" if key == "model" else f"--{key}"
+        return f"{flag} is required. {Settings.model_fields[key].description}"
+    return f"{key} cannot be {problem['input']}: {cause[0].lower()}{cause[1:]}." if key else f"The {cause}."

@@ -1,0 +1,1 @@
+"""DIGS: gates learned while distilling."""

@@ -1,0 +1,109 @@
+"""The gates of one student: their logits, their optimizer and their rule."""
+
+from collections.abc import Mapping
+from dataclasses import asdict, dataclass
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from dsprune.config import Settings
+from dsprune.digs import gates
+from dsprune.digs.head_ties import HeadTies
+from dsprune.digs.hook import GNCLOpt
+from dsprune.digs.multiplier import Solution
+from dsprune.digs.pacing import Pacer
+from dsprune.distill.checkpoint import Checkpoint
+from dsprune.distill.loop import Progress
+from dsprune.distill.trainer import Trainer
+from dsprune.units.gating import GatedModel
+from dsprune.units.layout import Units
+from dsprune.units.selector import select
+
+_RECENT = 0.1  # weight of the newest step in a running mean
+
+
+@dataclass
+class _Running:
+    tie_strength: float = 0.0
+    infeasible_share: float = 0.0
+    across: float = 0.0
+
+
+class GateLearner:
+    def __init__(self, trainer: Trainer, settings: Settings, stage_tokens: float, steps: int) -> None:
+        self.settings, self._stage_tokens = settings, stage_tokens
+        self._ids, self._device = trainer.start.unit_ids, trainer.world.device
+        self.units = Units(trainer.start.model.architecture)
+        self._model = GatedModel(trainer.student, self.units)
+        self._ties = HeadTies(self.units, self._device)
+        self._raw = torch.full([self.units.count], settings.digs.initial_logit, device=self._device, requires_grad=True)
+        self.running = _Running()
+        self._solution: Solution | None = None
+        self._settle()
+        # Gate gradients are far below Adam's usual ε, which would freeze them.
+        self._optimizer = torch.optim.Adam([self._raw], settings.digs.gate_lr, betas=(0.9, 0.99), eps=1e-18)
+        rule = settings.digs.c_g or Pacer(self.sparsity, settings.sparsity, steps)
+        self._gncl = GNCLOpt(trainer.engine, self._raw, self._optimizer, rule)
+
+    def begin_step(self, progress: Progress) -> None:
+        self._noise = gates.logistic_noise(self.settings.seed, progress.step, self._ids).to(self._device)
+        if isinstance(pacer := self._gncl.rule, Pacer):
+            pacer.steer((progress.tokens - progress.stage_start_tokens) / self._stage_tokens, self.sparsity)
+
+    def before_forward(self) -> Tensor:
+        for_task, for_pruning = (self._ties(branch, self.running.tie_strength) for branch in self._gncl.branches())
+        self._model.set(gates.sample(for_task, self._noise))
+        return self.settings.sparsity - self.units.sparsity(gates.keep_probability(for_pruning.double())).float()
+
+    def after_engine_step(self) -> None:
+        self._solution = self._gncl.step()
+
+    def end_step(self) -> Mapping[str, float]:
+        running, solution = self.running, self._solution
+        # Heads first find their order freely, and are fully tied half-way to the target.
+        running.tie_strength = min(1, max(running.tie_strength, 2 * self.sparsity / self.settings.sparsity))
+        self._settle()
+        logged = {"gates/sparsity": self.sparsity, "gates/undecided": self.undecided}
+        if solution is None:
+            return logged
+        running.infeasible_share += _RECENT * ((not solution.feasible) - running.infeasible_share)
+        running.across += (_RECENT if running.across else 1) * (solution.geometry.across - running.across)
+        return logged | {
+            "gates/lambda": solution.multiplier,
+            "gates/c_g": solution.target_norm,
+            "gates/infeasible": not solution.feasible,
+            "gates/grad_norm": solution.norm,
+            "gates/distill_grad_norm": solution.geometry.task_norm,
+            "gates/distill_grad_noise": solution.geometry.across,
+            "gates/prune_grad_norm": solution.geometry.prune_norm,
+        }
+
+    def state(self) -> tuple[dict[str, Any], Mapping[str, Tensor]]:
+        tensors = {"logits": self.logits, "raw_logits": self._raw.detach(), **self._optimizer.state[self._raw]}
+        values = {"gncl": self._gncl.state_dict(), "running": asdict(self.running)}
+        return values, {name: tensor.clone() for name, tensor in tensors.items()}
+
+    def restore(self, checkpoint: Checkpoint) -> None:
+        values, tensors = checkpoint.state["method"], dict(checkpoint.unit_tensors)
+        self._gncl.load_state_dict(values["gncl"])
+        self.running = _Running(**values["running"])
+        self._raw.data.copy_(tensors.pop("raw_logits"))
+        del tensors["logits"]
+        self._optimizer.load_state_dict(self._optimizer.state_dict() | {"state": {0: tensors}})
+        self._settle()
+
+    @torch.no_grad()
+    def _settle(self) -> None:
+        self.logits = self._ties(self._raw, self.running.tie_strength)
+        self.sparsity = self.units.sparsity(gates.keep_probability(self.logits.double())).item()
+        self.undecided = gates.undecided_share(self.logits).item()
+        self._model.set(gates.mean(self.logits))
+
+
+def cut(checkpoint: Checkpoint, sparsity: float, align: int) -> tuple[Tensor, Tensor]:
+    """The mask that a checkpoint's gates choose at this sparsity, and the gate values to fold into the survivors."""
+    units = Units(checkpoint.student.model.architecture)
+    logits = checkpoint.unit_tensors["logits"]
+    openness = units.nested(torch.sigmoid(logits.double()))
+    return select(units, units.cost * openness, sparsity, align), gates.mean(logits)

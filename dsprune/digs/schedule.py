@@ -1,0 +1,133 @@
+"""The stages of a DIGS run: dense warm-up, pruning, the cut, and recovery of the sliced student."""
+
+from dataclasses import asdict, dataclass
+from pathlib import Path
+
+from dsprune.console import say
+from dsprune.digs.learner import GateLearner, cut
+from dsprune.distill.checkpoint import Checkpoint, StudentState
+from dsprune.distill.loop import Loop
+from dsprune.distill.trainer import Trainer
+from dsprune.export.hf import export_hf
+from dsprune.models.source import ModelSource
+from dsprune.units.selector import TOLERANCE
+from dsprune.units.slicing import slice_model
+
+_MANY_UNDECIDED = 0.5
+
+
+@dataclass
+class Schedule:
+    loop: Loop
+    teacher: ModelSource
+    tokens_per_step: float
+    milestones: dict[float, Path]
+
+    def run(self, student: ModelSource, checkpoint: Checkpoint | None) -> Checkpoint:
+        """Carry on from the checkpoint, if there is one, and return the last."""
+        progress = self.loop.progress
+        if progress.stage in ("dense", "prune"):
+            checkpoint = self._prune(checkpoint.student if checkpoint else StudentState.fresh(student), checkpoint)
+        assert checkpoint is not None
+        return checkpoint if progress.stage == "done" else self._recover(checkpoint)
+
+    def _prune(self, start: StudentState, resumed: Checkpoint | None) -> Checkpoint:
+        loop, settings, progress = self.loop, self.loop.settings, self.loop.progress
+        deadline = settings.digs.prune_share * settings.tokens
+        trainer = Trainer(loop.world, settings, start, self.teacher, deadline - progress.tokens)
+        if progress.stage == "dense":
+            while progress.step < settings.train.dense_steps and loop.step(trainer):
+                pass
+            progress.enter("prune")
+            if progress.step:
+                loop.save(trainer, stage_ended="dense")
+        stage_tokens = max(deadline - progress.stage_start_tokens, self.tokens_per_step)
+        learner = GateLearner(trainer, settings, stage_tokens, round(stage_tokens / self.tokens_per_step))
+        if resumed and resumed.state["method"]:
+            learner.restore(resumed)
+        fixed, warned = settings.digs.c_g is not None, False
+        while progress.tokens < deadline and not (fixed and learner.sparsity >= settings.sparsity):
+            if passed := self._missing_milestones(up_to=learner.sparsity):
+                self._export_milestones(loop.save(trainer, learner), passed)
+            if not loop.step(trainer, learner):
+                break
+            half_gone = progress.tokens > deadline - stage_tokens / 2
+            if fixed and half_gone and not warned and learner.running.infeasible_share > 0.9:
+                say(f"Pruning is stalling. {self._stall_cause(learner)}")
+                warned = True
+        self._note_cut(learner, fixed)
+        progress.findings["kl_before_cut"] = loop.validate(trainer).kl
+        progress.enter("cut")
+        with loop.timed():
+            checkpoint = loop.save(trainer, learner, stage_ended="prune")
+            trainer.close()
+        return checkpoint
+
+    def _recover(self, checkpoint: Checkpoint) -> Checkpoint:
+        loop, settings, progress = self.loop, self.loop.settings, self.loop.progress
+        start = checkpoint.student
+        if progress.stage == "cut":
+            self._export_milestones(checkpoint, self._missing_milestones(up_to=1))
+        with loop.timed():
+            if progress.stage == "cut":
+                start = start.sliced(*loop.world.on_main(lambda: cut(checkpoint, settings.sparsity, settings.align)))
+            trainer = Trainer(loop.world, settings, start, self.teacher, settings.tokens - progress.tokens)
+        if progress.stage == "cut":
+            progress.findings["kl_after_cut"] = loop.validate(trainer).kl
+            progress.enter("recover")
+        while loop.step(trainer):
+            pass
+        progress.findings |= asdict(loop.validate(trainer))
+        progress.enter("done")
+        checkpoint = loop.save(trainer, stage_ended="recover")
+        trainer.close()
+        return checkpoint
+
+    def _missing_milestones(self, up_to: float) -> list[float]:
+        passed = [sparsity for sparsity in self.milestones if sparsity <= up_to]
+        return passed and self.loop.world.on_main(lambda: [s for s in passed if not self.milestones[s].exists()])
+
+    def _export_milestones(self, checkpoint: Checkpoint, sparsities: list[float]) -> None:
+        def export() -> None:
+            for sparsity in sparsities:
+                model = slice_model(checkpoint.student.model, *cut(checkpoint, sparsity, self.loop.settings.align))
+                export_hf(model, self.milestones[sparsity])
+                say(f"Saved the model at {sparsity:.1%} to {self.milestones[sparsity]}")
+
+        self.loop.world.on_main(export)
+
+    def _note_cut(self, learner: GateLearner, fixed: bool) -> None:
+        settings, progress = self.loop.settings, self.loop.progress
+        stalled = fixed and learner.sparsity < settings.sparsity - TOLERANCE
+        warning = None
+        if stalled:
+            warning = f"Pruning stalled. {self._stall_cause(learner)} The cut took the rest by the order of the gates."
+        elif fixed and learner.undecided > _MANY_UNDECIDED:
+            warning = (
+                f"The target was reached with {learner.undecided:.0%} of the gates undecided, so the cut costs "
+                "quality. Lower digs.c_g, or leave it unset."
+            )
+        if warning:
+            say(warning)
+        progress.findings |= {
+            "cut_step": progress.step,
+            "cut_tokens": progress.tokens,
+            "gate_sparsity_at_cut": learner.sparsity,
+            "undecided_gates_at_cut": learner.undecided,
+            "stalled": stalled,
+            "warning": warning,
+        }
+
+    def _stall_cause(self, learner: GateLearner) -> str:
+        settings, running = self.loop.settings, learner.running
+        where = f"The gates are at {learner.sparsity:.1%} of the {settings.sparsity:.1%} asked for"
+        if running.infeasible_share > 0.5:
+            return (
+                f"{where}: c_g = {settings.digs.c_g:.3g} is below the noise in their gradient, about "
+                f"{running.across:.3g}, which paused {running.infeasible_share:.0%} of recent steps. "
+                "Raise digs.c_g or --batch-tokens, or leave digs.c_g unset."
+            )
+        return (
+            f"{where}: c_g = {settings.digs.c_g:.3g} moves them too slowly for this budget. "
+            "Raise digs.c_g or --tokens, or leave digs.c_g unset."
+        )

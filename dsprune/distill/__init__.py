@@ -1,0 +1,1 @@
+"""Distillation: the loss, the training step and checkpoints."""

@@ -1,0 +1,170 @@
+"""Spending the token budget a step at a time, with validation, checkpoints and logging on the way."""
+
+import math
+import signal
+import threading
+import time
+from collections.abc import Iterator, Mapping
+from contextlib import contextmanager
+from dataclasses import asdict, dataclass, field, replace
+from typing import Any, Protocol
+
+from torch import Tensor
+
+from dsprune.config import Settings
+from dsprune.data import Batch, Stream
+from dsprune.distill.checkpoint import Checkpoint, CheckpointStore, checkpoint_name
+from dsprune.distill.monitor import Monitor
+from dsprune.distill.pair import Quality
+from dsprune.distill.trainer import MicroBatchHook, Trainer
+from dsprune.errors import UserError
+from dsprune.parallel.world import World
+
+MAX_SKIPPED_IN_A_ROW = 5
+
+
+@dataclass
+class Progress:
+    stage: str = "dense"
+    stage_start_tokens: int = 0
+    step: int = 0
+    row: int = 0  # the place in the data
+    tokens: int = 0
+    # The first step after each start holds the compile, and is timed apart.
+    timed_tokens: int = 0
+    timed_seconds: float = 0.0
+    findings: dict[str, Any] = field(default_factory=dict)  # for the run's summary
+
+    def enter(self, stage: str) -> None:
+        self.stage, self.stage_start_tokens = stage, self.tokens
+
+
+class Pruner(MicroBatchHook, Protocol):
+    """A method that changes the student while it is distilled."""
+
+    def begin_step(self, progress: Progress) -> None: ...
+
+    def end_step(self) -> Mapping[str, float]:
+        """Leave the student in its deterministic state, and return values to log."""
+
+    def state(self) -> tuple[dict[str, Any], Mapping[str, Tensor]]: ...
+
+
+@dataclass
+class Loop:
+    world: World
+    settings: Settings
+    stream: Stream
+    held_out: Batch
+    store: CheckpointStore
+    monitor: Monitor
+    progress: Progress
+    first_step_seconds: float | None = None
+    _last_saved: float = field(default_factory=time.monotonic)
+    _skipped_in_a_row: int = 0
+    _stop_requested: bool = False
+
+    def step(self, trainer: Trainer, pruner: Pruner | None = None) -> bool:
+        """Take one step, or return False if the budget does not cover it."""
+        started = time.perf_counter()
+        world, settings, progress = self.world, self.settings, self.progress
+        end_row = progress.row + settings.batch_tokens // settings.seq_len
+        with world.agreeing():
+            rows = self.stream.read(range(progress.row + world.rank, end_row, world.size))
+        tokens, scored = map(int, world.total(int(rows.lengths.sum()), int(rows.loss_mask.sum())))
+        if progress.tokens + tokens > settings.tokens:
+            return False
+        lr = learning_rate(settings, progress)
+        if pruner:
+            pruner.begin_step(progress)
+        result = trainer.step(rows, scored, lr, pruner)
+        logged = dict(pruner.end_step()) if pruner else {}
+        progress.step, progress.row, progress.tokens = progress.step + 1, end_row, progress.tokens + tokens
+        due = settings.checkpoint_due(progress.step, time.monotonic() - self._last_saved)
+        kl_sum, save, stop = world.total(result.kl_sum, due, self._stop_requested)
+        seconds = time.perf_counter() - started
+        if self.first_step_seconds is None:
+            self.first_step_seconds = seconds
+        else:
+            progress.timed_tokens += tokens
+            progress.timed_seconds += seconds
+        logged |= {
+            "train/loss": kl_sum / scored,
+            "train/lr": lr,
+            "train/grad_norm": result.grad_norm,
+            "train/tokens_per_second": tokens / seconds,
+            "train/tokens": progress.tokens,
+            "train/epoch": progress.row / self.stream.rows_per_epoch,
+        }
+        self.monitor.record(progress.step, logged)
+        self.monitor.advance(progress.stage, tokens, logged)
+        self._count_skipped(result.applied)
+        if stop or (save and result.applied):
+            self.save(trainer, pruner)
+        if stop:
+            raise UserError(f"Stopped and saved at step {progress.step}. The same command resumes the run.")
+        if progress.step % settings.runtime.validate_every == 0:
+            self.validate(trainer)
+        return True
+
+    def validate(self, trainer: Trainer) -> Quality:
+        quality = trainer.validate(self.held_out)
+        names = "kl", "perplexity", "top1_agreement"
+        self.monitor.record(self.progress.step, {f"held_out/{name}": getattr(quality, name) for name in names})
+        return quality
+
+    def save(self, trainer: Trainer, pruner: Pruner | None = None, stage_ended: str | None = None) -> Checkpoint:
+        method_state, unit_tensors = pruner.state() if pruner else (None, {})
+        checkpoint = self.store.save(
+            checkpoint_name(self.progress.step, stage_ended),
+            replace(trainer.start, optimizer_steps=trainer.optimizer_steps),
+            trainer.tensors,
+            {"progress": asdict(self.progress), "method": method_state},
+            unit_tensors,
+        )
+        self._last_saved = time.monotonic()
+        return checkpoint
+
+    @contextmanager
+    def timed(self) -> Iterator[None]:
+        """Count work other than steps against the run's tokens per second."""
+        started = time.perf_counter()
+        yield
+        self.progress.timed_seconds += time.perf_counter() - started
+
+    @contextmanager
+    def saving_on_signals(self) -> Iterator[None]:
+        """The first Ctrl-C or SIGTERM lets the step finish and saves. A second Ctrl-C stops at once."""
+
+        def request_stop(number: int, _: object) -> None:
+            self._stop_requested = True
+            if number == signal.SIGINT:
+                signal.signal(number, previous[signal.SIGINT])
+
+        numbers = (signal.SIGINT, signal.SIGTERM) if threading.current_thread() is threading.main_thread() else ()
+        previous = {number: signal.signal(number, request_stop) for number in numbers}
+        try:
+            yield
+        finally:
+            for number, handler in previous.items():
+                signal.signal(number, handler)
+
+    def _count_skipped(self, applied: bool) -> None:
+        self._skipped_in_a_row = 0 if applied else self._skipped_in_a_row + 1
+        if not applied:
+            self.progress.findings["skipped_steps"] = self.progress.findings.get("skipped_steps", 0) + 1
+        if self._skipped_in_a_row == MAX_SKIPPED_IN_A_ROW:
+            raise UserError(
+                f"The gradient was not finite in {MAX_SKIPPED_IN_A_ROW} steps in a row, up to step "
+                f"{self.progress.step}. Check the model's weights, or try a lower train.lr."
+            )
+
+
+def learning_rate(settings: Settings, progress: Progress) -> float:
+    """A linear warm-up, constant while pruning, and a decay over recovery."""
+    train = settings.train
+    lr = train.lr * min(1, (progress.step + 1) / max(train.warmup_steps, 1))
+    if progress.stage != "recover" or train.lr_decay == "none":
+        return lr
+    spent = (progress.tokens - progress.stage_start_tokens) / (settings.tokens - progress.stage_start_tokens)
+    return lr * (1 - spent if train.lr_decay == "linear" else (1 + math.cos(math.pi * spent)) / 2)

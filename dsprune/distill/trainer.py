@@ -1,0 +1,117 @@
+"""One ZeRO-3 engine, for one shape of student."""
+
+import gc
+from collections.abc import Iterator
+from typing import Any, NamedTuple, Protocol
+
+import deepspeed
+import torch
+from torch import Tensor
+
+from dsprune.config import Settings
+from dsprune.data import Batch
+from dsprune.distill.checkpoint import StudentState
+from dsprune.distill.loss import divergence
+from dsprune.distill.pair import Pair, Quality, micro_batches
+from dsprune.models.source import ModelSource
+from dsprune.parallel import blocks, zero
+from dsprune.parallel.ds_config import engine_config
+from dsprune.parallel.world import World
+
+
+class MicroBatchHook(Protocol):
+    def before_forward(self) -> Tensor:
+        """Prepare the student, and return a term to add to the loss."""
+
+    def after_engine_step(self) -> None: ...
+
+
+class StepResult(NamedTuple):
+    kl_sum: float  # over this rank's tokens
+    applied: bool
+    grad_norm: float
+
+
+class Trainer:
+    def __init__(
+        self, world: World, settings: Settings, start: StudentState, teacher: ModelSource, tokens_ahead: float
+    ) -> None:
+        self.world, self.settings, self.start = world, settings, start
+        self.optimizer_steps = start.optimizer_steps
+        zero.start_deepspeed()
+        config = engine_config(settings, start.model.architecture, world)
+        self.student = self._load(start.model, config, passes=3 * tokens_ahead)
+        if settings.runtime.recompute:
+            blocks.recompute_blocks(self.student.get_submodule(start.model.architecture.family.layers))
+        for table in self.student.get_input_embeddings(), self.student.get_output_embeddings():
+            table.requires_grad_(not settings.train.freeze_embeddings)
+        # ZeRO-3 takes a block's gradients once its input has one. Without this, the first block's are taken too early.
+        self.student.enable_input_require_grads()
+        head_flops = 6 * settings.tokens / world.size * teacher.architecture.embedding_parameters
+        compile_loss = blocks.repays_compiling(head_flops, world.device, settings.runtime.compile)
+        pair = Pair(
+            self.student,
+            self._load(teacher, config, passes=settings.tokens),
+            torch.compile(divergence) if compile_loss else divergence,
+        )
+        for model in pair.student, pair.teacher:
+            deepspeed.zero.register_external_parameter(pair, model.get_output_embeddings().weight)
+        self.engine = deepspeed.initialize(model=pair, optimizer=self._optimizer(), config=config)[0]
+        zero.restore_masters(self.student, start.model.weights, world)
+        zero.restore_moments(self.engine, self.student, start.moments, start.optimizer_steps, world)
+
+    def step(self, rows: Batch, scored_tokens: float, lr: float, hook: MicroBatchHook | None) -> StepResult:
+        """One optimizer step on this rank's rows. `scored_tokens` counts those of all ranks."""
+        engine = self.engine
+        for group in engine.optimizer.param_groups:
+            group["lr"] = lr
+        count = engine.gradient_accumulation_steps()
+        # The engine averages over ranks and micro-batches, and the loss is a mean over all their tokens.
+        scale = count * self.world.size / scored_tokens
+        total = torch.zeros((), device=self.world.device)
+        for part in micro_batches(rows, slice(None), self.settings.micro_batch, count, self.world.device):
+            extra = hook.before_forward() if hook else 0
+            kl_sum = engine(part)
+            engine.backward(kl_sum * scale + extra)
+            engine.step()
+            if hook:
+                hook.after_engine_step()
+            total += kl_sum.detach()
+        self.optimizer_steps += engine.was_step_applied()
+        return StepResult(total.item(), engine.was_step_applied(), float(engine.get_global_grad_norm() or 0))
+
+    @torch.no_grad()
+    def validate(self, batch: Batch) -> Quality:
+        """All ranks pass the same batch, and each scores its share."""
+        world, size = self.world, self.settings.micro_batch
+        count = -(-len(batch.lengths) // (size * world.size))
+        parts = micro_batches(batch, slice(world.rank, None, world.size), size, count, world.device)
+        with torch.compiler.set_stance("eager_on_recompile"):
+            sums = torch.stack([self.engine(part) for part in parts]).sum(0)
+        return Quality.of(world.total(*sums.tolist()))
+
+    def tensors(self, moment: str | None) -> Iterator[tuple[str, Tensor]]:
+        return zero.collect(self.student, moment, self.world)
+
+    def close(self) -> None:
+        self.engine.destroy()
+        del self.engine, self.student
+        gc.collect()
+
+    def _load(self, source: ModelSource, config: dict[str, Any], passes: float) -> Any:
+        settings, world = self.settings, self.world
+        dtype = getattr(torch, settings.dtype)
+        model = zero.load_sharded(source, dtype, world, config)
+        blocks.choose_attention(model, world.device, dtype, settings.seq_len)
+        layers = model.get_submodule(source.architecture.family.layers)
+        blocks.compile_blocks(layers, passes / world.size, world.device, settings.runtime.compile)
+        return model
+
+    def _optimizer(self) -> torch.optim.AdamW:
+        train = self.settings.train
+        trained = [parameter for parameter in self.student.parameters() if parameter.requires_grad]
+        groups = [
+            {"params": [p for p in trained if len(p.ds_shape) > 1], "weight_decay": train.weight_decay},
+            {"params": [p for p in trained if len(p.ds_shape) == 1], "weight_decay": 0.0},
+        ]
+        return torch.optim.AdamW(groups, train.lr, train.betas, train.eps, fused=True)

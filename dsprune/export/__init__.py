@@ -1,0 +1,1 @@
+"""Writing models for the places where they are served."""

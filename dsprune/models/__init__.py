@@ -1,0 +1,1 @@
+"""Model families, their shapes, and reading their folders."""

@@ -1,0 +1,97 @@
+"""Finding, checking and opening Hugging Face model folders."""
+
+import hashlib
+import json
+from pathlib import Path
+from typing import Any
+
+import torch
+from huggingface_hub import snapshot_download
+from transformers import AutoConfig, AutoTokenizer
+
+from dsprune.errors import UserError, blaming
+from dsprune.models.architecture import Architecture
+from dsprune.models.families import FAMILIES
+from dsprune.models.source import COMPANION_FILES, ModelSource
+from dsprune.models.weights import StoredTensors
+
+WEIGHT_INDEX = "model.safetensors.index.json"
+_REDUNDANT_TENSORS = ("lm_head.weight", "rotary_emb.inv_freq")
+
+
+def open_model(name: str) -> ModelSource:
+    """Open a folder, or a model on the Hugging Face Hub."""
+    architecture = read_architecture(_fetch(name, "config.json"), name)
+    folder = _fetch(name, "model*.safetensors", WEIGHT_INDEX, *COMPANION_FILES)
+    weights = StoredTensors(_weight_files(folder, name))
+    _check_weights(architecture, weights, name)
+    architecture.config.dtype = weights[next(iter(architecture.shapes))].dtype
+    return ModelSource(architecture, weights, folder)
+
+
+def open_tokenizer(name: str) -> Any:
+    folder = _fetch(name, "config.json", *COMPANION_FILES)
+    if not any(folder.glob("tokenizer*")) and not (folder / "vocab.json").exists():
+        raise UserError(f"{name} has no tokenizer files.")
+    with blaming(f"Cannot read the tokenizer of {name}"):
+        return AutoTokenizer.from_pretrained(folder, trust_remote_code=False)
+
+
+def check_same_tokenizer(name: str, other: str) -> None:
+    if open_tokenizer(name).get_vocab() != open_tokenizer(other).get_vocab():
+        raise UserError(f"{other} has a different tokenizer from {name}, so their predictions cannot be compared.")
+
+
+def read_architecture(folder: Path, name: str) -> Architecture:
+    with blaming(f"Cannot read the config.json of {name}"):
+        fields = json.loads((folder / "config.json").read_bytes())
+        if (family := fields.get("model_type")) not in FAMILIES:
+            raise UserError(f"{name} is a {family!r} model. Supported: {', '.join(FAMILIES)}.")
+        if fields.get("quantization_config"):
+            raise UserError(f"{name} is quantized. Prune the original model, and quantize the result.")
+        config = AutoConfig.for_model(**fields)
+        return Architecture(config)
+
+
+def fingerprint(model: ModelSource) -> str:
+    """Tells models apart without reading them whole: a hash of a few rows of every tensor."""
+    digest = hashlib.sha256()
+    for name in model.architecture.shapes:
+        digest.update(model.weights[name].flatten()[:4096].contiguous().view(torch.uint8).numpy().tobytes())
+    return digest.hexdigest()
+
+
+def _fetch(name: str, *patterns: str) -> Path:
+    if Path(name).is_dir():
+        return Path(name)
+    with blaming(f"{name} is not a folder here, and cannot be fetched from the Hugging Face Hub"):
+        return Path(snapshot_download(name, allow_patterns=list(patterns)))
+
+
+def _weight_files(folder: Path, name: str) -> list[Path]:
+    if (folder / "model.safetensors").exists():
+        return [folder / "model.safetensors"]
+    if not (folder / WEIGHT_INDEX).exists():
+        raise UserError(
+            f"{name} has no safetensors weights. Pickled weights (.bin) can run code and are not read: "
+            "if you trust them, load the model with transformers and save it again."
+        )
+    with blaming(f"Cannot read {folder / WEIGHT_INDEX}"):
+        files = json.loads((folder / WEIGHT_INDEX).read_bytes())["weight_map"].values()
+        return [folder / Path(file).name for file in sorted(set(files))]
+
+
+def _check_weights(architecture: Architecture, weights: StoredTensors, name: str) -> None:
+    for tensor, shape in architecture.shapes.items():
+        if tensor not in weights.shapes:
+            raise UserError(f"{name} lacks the tensor {tensor}, which its config.json calls for.")
+        if weights.shapes[tensor] != shape:
+            found = list(weights.shapes[tensor])
+            raise UserError(f"{name}: {tensor} has the shape {found}, but config.json implies {list(shape)}.")
+    for tensor in weights:
+        if tensor not in architecture.shapes and not tensor.endswith(_REDUNDANT_TENSORS):
+            raise UserError(f"{name} holds {tensor}, which a stock {architecture.config.model_type} model does not.")
+    if "lm_head.weight" in weights.shapes.keys() - architecture.shapes.keys():
+        embeddings = weights[next(iter(architecture.shapes))]
+        if not torch.equal(weights["lm_head.weight"], embeddings):
+            raise UserError(f"{name}: config.json ties the output head to the embeddings, but their weights differ.")

@@ -1,0 +1,64 @@
+"""A model whose weights stay on disk until they are needed."""
+
+import shutil
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+import torch
+from torch import nn
+
+from dsprune.models.architecture import Architecture
+
+# What a model folder holds besides its config and weights.
+COMPANION_FILES = (
+    "tokenizer*",
+    "vocab.json",
+    "merges.txt",
+    "special_tokens_map.json",
+    "added_tokens.json",
+    "chat_template.*",
+    "additional_chat_templates/*.jinja",
+    "generation_config.json",
+    "LICENSE*",
+)
+
+
+@dataclass(frozen=True)
+class ModelSource:
+    architecture: Architecture
+    weights: Mapping[str, torch.Tensor]
+    folder: Path  # holds the tokenizer
+
+    @property
+    def dtype(self) -> torch.dtype:
+        """The type that the model is served in."""
+        return self.architecture.config.dtype
+
+    def load(self, dtype: torch.dtype, device: torch.device) -> Any:
+        """An ordinary, frozen transformers model."""
+        return self.assemble(lambda name: nn.Parameter(self.weights[name].to(device, dtype), False), device)
+
+    def assemble(self, make_parameter: Callable[[str], nn.Parameter], device: torch.device) -> Any:
+        """The transformers model, with its parameters made one after another."""
+        model = self.architecture.skeleton()
+        made: dict[nn.Parameter, nn.Parameter] = {}
+        for name, placeholder in list(model.named_parameters(remove_duplicate=False)):
+            if placeholder not in made:
+                made[placeholder] = make_parameter(name)
+            owner, _, attribute = name.rpartition(".")
+            setattr(model.get_submodule(owner), attribute, made[placeholder])
+        for module in model.modules():
+            if list(module.buffers(recurse=False)):
+                model._init_weights(module.to_empty(device=device, recurse=False))
+        return model
+
+    def write_description(self, folder: Path) -> None:
+        """Write everything but the weights."""
+        self.architecture.config.to_json_file(folder / "config.json")
+        for pattern in COMPANION_FILES:
+            for path in filter(Path.is_file, self.folder.glob(pattern)):
+                copy = folder / path.relative_to(self.folder)
+                copy.parent.mkdir(exist_ok=True)
+                shutil.copyfile(path, copy)

@@ -1,0 +1,66 @@
+"""Making a model's decoder blocks fast: the attention kernel, compilation and recomputation."""
+
+from collections import defaultdict
+from collections.abc import Callable
+from functools import partial
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+from torch.utils.checkpoint import checkpoint
+from transformers import AttentionInterface, AttentionMaskInterface
+from transformers.masking_utils import eager_mask
+
+from dsprune.parallel.hardware import has_compiler
+
+MATMUL_ATTENTION_MAX_LENGTH = 1024
+# Compiling one shape takes some seconds and saves about a fifth of its time, so it repays about this much work.
+_BREAK_EVEN_FLOPS = {"cpu": 1.5e13, "cuda": 2e16}
+
+
+def choose_attention(model: Any, device: torch.device, dtype: torch.dtype, seq_len: int) -> None:
+    """Torch's fused CPU attention gains nothing from bfloat16, while plain matrix products do."""
+    if device.type == "cpu" and dtype == torch.bfloat16 and seq_len <= MATMUL_ATTENTION_MAX_LENGTH:
+        AttentionInterface.register("dsprune_matmul", matmul_attention)
+        AttentionMaskInterface.register("dsprune_matmul", eager_mask)
+        model.config._attn_implementation = "dsprune_matmul"
+
+
+def matmul_attention(
+    module: nn.Module, query: Tensor, key: Tensor, value: Tensor, mask: Tensor, scaling: float, **_: Any
+) -> tuple[Tensor, None]:
+    batch, heads, length, width = query.shape
+    groups = key.shape[1]
+    # A group's query heads are stacked along the sequence, so that keys and values are not repeated.
+    scores = ((query * scaling).reshape(batch, groups, -1, width) @ key.mT).view(batch, heads, length, -1)
+    weights = (scores + mask).softmax(-1).view(batch, groups, -1, key.shape[2])
+    return (weights @ value).view(batch, heads, length, width).transpose(1, 2), None
+
+
+def repays_compiling(flops: float, device: torch.device, policy: str) -> bool:
+    if policy == "auto":
+        return flops >= _BREAK_EVEN_FLOPS[device.type] and has_compiler()
+    return policy == "always"
+
+
+def compile_blocks(blocks: nn.ModuleList, passes: float, device: torch.device, policy: str) -> None:
+    """Compile each shape of block that has enough work ahead: `passes` is tokens, times three with a backward pass."""
+    alike: dict[tuple[torch.Size, ...], list[nn.Module]] = defaultdict(list)
+    for block in blocks:
+        alike[tuple(getattr(weight, "ds_shape", weight.shape) for weight in block.parameters())].append(block)
+    for shapes, group in alike.items():
+        if repays_compiling(2 * passes * len(group) * sum(shape.numel() for shape in shapes), device, policy):
+            for block in group:
+                block.forward = compiled(block.forward)  # type: ignore[method-assign]
+
+
+def compiled(function: Callable[..., Any]) -> Callable[..., Any]:
+    # Every shape gets its own graph, since graphs over symbolic head counts run slower than none.
+    torch._dynamo.config.recompile_limit = torch._dynamo.config.accumulated_recompile_limit = 1024
+    return torch.compile(function, dynamic=False)
+
+
+def recompute_blocks(blocks: nn.ModuleList) -> None:
+    """Checkpoint around the compiled block. Inside transformers' own checkpointing nothing is compiled."""
+    for block in blocks:
+        block.forward = partial(checkpoint, block.forward, use_reentrant=False)  # type: ignore[method-assign]

@@ -1,0 +1,119 @@
+"""DeepSpeed's JSON: reading the user's, and completing it for the engine."""
+
+import difflib
+import json
+from pathlib import Path
+from typing import Any
+
+from dsprune.config import Settings, flatten
+from dsprune.errors import UserError, blaming
+from dsprune.models.architecture import Architecture
+from dsprune.parallel.world import World
+
+_PACKAGE = Path(__file__).parents[1]
+_SHIPPED = next(filter(Path.is_dir, [_PACKAGE / "ds_configs", _PACKAGE.parent / "ds_configs"]))  # wheel, or checkout
+
+# DeepSpeed ignores sections that it does not know, and many that it knows would bypass the gates.
+_SECTIONS = """train_batch_size train_micro_batch_size_per_gpu gradient_accumulation_steps gradient_clipping bf16 fp16
+optimizer scheduler zero_optimization data_types communication_data_type prescale_gradients gradient_predivide_factor
+zero_allow_untested_optimizer zero_force_ds_cpu_optimizer activation_checkpointing aio checkpoint steps_per_print
+wall_clock_breakdown memory_breakdown dump_state timers flops_profiler comms_logger tensorboard wandb comet
+csv_monitor"""
+_SAME_AS_SETTING = {
+    "gradient_clipping": "train.clip",
+    "train_micro_batch_size_per_gpu": "micro_batch",
+    "optimizer.params.lr": "train.lr",
+    "optimizer.params.betas": "train.betas",
+    "optimizer.params.eps": "train.eps",
+    "optimizer.params.weight_decay": "train.weight_decay",
+    "scheduler.params.warmup_max_lr": "train.lr",
+    "scheduler.params.warmup_num_steps": "train.warmup_steps",
+}
+_DECAYS = {"WarmupLR": "none", "WarmupDecayLR": "linear", "WarmupCosineLR": "cosine"}
+
+
+def read_ds_config(path: str | Path | None) -> dict[str, Any]:
+    """The values that the file fixes, by dotted key. Those marked "auto" are left out."""
+    if path is None:
+        return {}
+    with blaming(f"Cannot read the DeepSpeed config {path}"):
+        values = {key: value for key, value in flatten(json.loads(Path(path).read_bytes())) if value != "auto"}
+    for section in {key.partition(".")[0] for key in values}.difference(_SECTIONS.split()):
+        hint = "".join(f" Did you mean {name}?" for name in difflib.get_close_matches(section, _SECTIONS.split(), 1))
+        raise UserError(f"{path}: {section} is not a DeepSpeed setting that dsprune supports.{hint}")
+    refusals = {
+        "zero_optimization.stage must be 3": values.get("zero_optimization.stage", 3) != 3,
+        "fp16 is not supported; use bf16, or neither for float32": values.get("fp16.enabled"),
+        "the optimizer must be Adam or AdamW": str(values.get("optimizer.type", "adam")).lower()
+        not in ("adam", "adamw", "fusedadam"),
+        f"the scheduler must be one of {', '.join(_DECAYS)}": values.get("scheduler.type", "WarmupLR") not in _DECAYS,
+        "offload to NVMe is not supported; use cpu": "nvme" in values.values(),
+    }
+    for cause in filter(refusals.get, refusals):
+        raise UserError(f"{path}: {cause}.")
+    return values
+
+
+def adopt_ds_config(settings: Settings, seq_len: int, ranks: int) -> Settings:
+    """Take over what the user's JSON fixes. It may repeat a setting, but not contradict it."""
+    values = read_ds_config(settings.ds_config)
+    implied = [(key, name, values[key]) for key, name in _SAME_AS_SETTING.items() if key in values]
+    if "bf16.enabled" in values:
+        implied.append(("bf16.enabled", "dtype", "bfloat16" if values["bf16.enabled"] else "float32"))
+    if "scheduler.type" in values:
+        implied.append(("scheduler.type", "train.lr_decay", _DECAYS[values["scheduler.type"]]))
+    with blaming(str(settings.ds_config)):
+        if "train_batch_size" in values:
+            implied.append(("train_batch_size", "batch_tokens", int(values["train_batch_size"]) * seq_len))
+        micro_batch = values.get("train_micro_batch_size_per_gpu", settings.micro_batch)
+        if micro_batch and (accumulation := values.get("gradient_accumulation_steps")):
+            tokens = int(micro_batch) * int(accumulation) * ranks * seq_len
+            implied.append(("gradient_accumulation_steps", "batch_tokens", tokens))
+    for key, name, value in implied:
+        try:
+            settings = settings.with_defaults({name: value})
+        except UserError as error:
+            raise UserError(f"{settings.ds_config}: {key}: {error}") from error
+        if (given := settings.given()[name]) != value:
+            raise UserError(
+                f'{settings.ds_config}: {key} makes {name} {value}, but it is set to {given}. Write "auto".'
+            )
+    return settings
+
+
+def accumulation_steps(settings: Settings, ranks: int) -> int:
+    return -(-settings.batch_tokens // (settings.seq_len * settings.micro_batch * ranks))
+
+
+def engine_config(settings: Settings, architecture: Architecture, world: World) -> dict[str, Any]:
+    block = (architecture.parameters - architecture.embedding_parameters) // len(architecture.layers)
+    values = {
+        "zero_optimization.reduce_bucket_size": block,
+        "zero_optimization.stage3_prefetch_bucket_size": block,
+        "zero_optimization.stage3_param_persistence_threshold": 10 * architecture.hidden_size,
+        "zero_force_ds_cpu_optimizer": False,  # torch's fused AdamW needs no compiler
+        **read_ds_config(_SHIPPED / ("cpu.json" if world.device.type == "cpu" else "zero3.json")),
+        **read_ds_config(settings.ds_config),
+        "train_micro_batch_size_per_gpu": settings.micro_batch,
+        "gradient_accumulation_steps": accumulation_steps(settings, world.size),
+        "gradient_clipping": settings.train.clip,
+        "bf16.enabled": settings.dtype == "bfloat16",
+    }
+    config: dict[str, Any] = {}
+    for key, value in values.items():
+        *sections, name = key.split(".")
+        if key.partition(".")[0] not in ("optimizer", "scheduler", "fp16", "train_batch_size"):  # adopted as settings
+            parent = config
+            for section in sections:
+                parent = parent.setdefault(section, {})
+            parent[name] = value
+    return config
+
+
+def check_engine_config(settings: Settings, architecture: Architecture, world: World) -> None:
+    """Let DeepSpeed judge the user's ZeRO settings now, not after the models are loaded."""
+    if settings.ds_config:
+        from deepspeed.runtime.zero.config import get_zero_config  # seconds to import, and seldom needed this early
+
+        with blaming(settings.ds_config):
+            get_zero_config(engine_config(settings, architecture, world))

@@ -1,0 +1,107 @@
+"""The ranks of a job, and how they agree."""
+
+import atexit
+import os
+import socket
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from dataclasses import dataclass
+from datetime import timedelta
+from functools import cache
+from typing import Any, TypeVar
+
+import torch
+import torch.distributed as dist
+
+from dsprune.errors import UserError
+
+T = TypeVar("T")
+# One rank may pack data or export for a long time while the others wait. A rank that dies is noticed at once.
+CONTROL_TIMEOUT = timedelta(days=1)
+COLLECTIVE_TIMEOUT = timedelta(minutes=30)
+
+
+@dataclass(frozen=True)
+class World:
+    rank: int
+    size: int
+    local_size: int  # ranks on this machine
+    device: torch.device
+    control: Any  # a gloo group for small messages, which so never wait for a GPU
+
+    @property
+    def is_main(self) -> bool:
+        return self.rank == 0
+
+    def total(self, *numbers: float) -> list[float]:
+        sums = torch.tensor(numbers, dtype=torch.float64)
+        dist.all_reduce(sums, group=self.control)
+        return sums.tolist()
+
+    def gather(self, value: T) -> list[T]:
+        values: list[Any] = [None] * self.size
+        dist.all_gather_object(values, value, group=self.control)
+        return values
+
+    @contextmanager
+    def agreeing(self) -> Iterator[None]:
+        """Wait for all ranks at the end of the block. If one met bad input or a failing disk, all raise its error."""
+        failure = None
+        try:
+            yield
+        except (UserError, OSError) as error:
+            failure = error
+        if self.total(failure is not None)[0]:
+            raise UserError(next(filter(None, self.gather(failure and str(failure))))) from failure
+
+    def on_main(self, work: Callable[[], T]) -> T:
+        """Do the work on the first rank, and give its result or its error to all."""
+        result: list[Any] = [None]
+        with self.agreeing():
+            if self.is_main:
+                result[0] = work()
+        dist.broadcast_object_list(result, group=self.control)
+        return result[0]
+
+
+@cache
+def join_world() -> World:
+    """Connect to the other ranks that the launcher started, or be a job of one."""
+    for name, value in {"RANK": "0", "LOCAL_RANK": "0", "WORLD_SIZE": "1"}.items():
+        os.environ.setdefault(name, value)
+    rank, size = int(os.environ["RANK"]), int(os.environ["WORLD_SIZE"])
+    local_size = int(os.environ.get("LOCAL_WORLD_SIZE") or os.environ.get("LOCAL_SIZE") or size)
+    device = torch.device("cpu")
+    if torch.cuda.is_available():
+        device = torch.device("cuda", int(os.environ["LOCAL_RANK"]))
+        torch.cuda.set_device(device)
+    if "OMP_NUM_THREADS" not in os.environ:
+        torch.set_num_threads(max(1, min(torch.get_num_threads(), len(os.sched_getaffinity(0))) // local_size))
+    if not dist.is_initialized():
+        dist.init_process_group(
+            "nccl" if device.type == "cuda" else "gloo",
+            store=_private_store(rank, size),
+            rank=rank,
+            world_size=size,
+            timeout=COLLECTIVE_TIMEOUT,
+        )
+        atexit.register(dist.destroy_process_group)
+    return World(rank, size, local_size, device, dist.new_group(backend="gloo", timeout=CONTROL_TIMEOUT))
+
+
+def _private_store(rank: int, size: int) -> dist.Store | None:
+    """For a job on one machine, a meeting place that no other machine can reach. Torch's own listens everywhere."""
+    if size > 1 and os.environ.get("MASTER_ADDR") not in ("127.0.0.1", "localhost"):
+        return None
+    for name in "GLOO_SOCKET_IFNAME", "NCCL_SOCKET_IFNAME":
+        os.environ[name] = "lo"
+    if size == 1:
+        return dist.HashStore()
+    if os.environ.get("TORCHELASTIC_USE_AGENT_STORE") == "True":
+        return None  # torchrun is listening already
+    port = int(os.environ["MASTER_PORT"])
+    try:
+        listener = socket.create_server(("127.0.0.1", port)).detach() if rank == 0 else None
+    except OSError as error:
+        raise UserError(f"Port {port} is taken. Give the launcher another with --master_port.") from error
+    return dist.TCPStore("127.0.0.1", port, size, rank == 0, COLLECTIVE_TIMEOUT, master_listen_fd=listener)

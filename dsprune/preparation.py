@@ -1,0 +1,98 @@
+"""Everything before the first step: checking the inputs, getting the data ready, and settling the settings."""
+
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+import torch
+from tqdm import tqdm
+
+from dsprune import data, recipe
+from dsprune.config import Settings, parse_settings
+from dsprune.models.folder import check_same_tokenizer, fingerprint, open_model, open_tokenizer
+from dsprune.models.source import ModelSource
+from dsprune.parallel.ds_config import adopt_ds_config, check_engine_config, read_ds_config
+from dsprune.parallel.hardware import fast_dtype
+from dsprune.parallel.micro_batch import fit_micro_batch
+from dsprune.parallel.world import World
+from dsprune.run_folder import RunFolder
+from dsprune.units.layout import Units
+from dsprune.units.selector import check_reachable
+
+
+@dataclass(frozen=True)
+class Job:
+    settings: Settings
+    student: ModelSource
+    teacher: ModelSource
+    stream: data.Stream
+    held_out: data.Batch
+
+    @property
+    def tokens_per_step(self) -> float:
+        return _tokens_per_step(self.settings, self.stream)
+
+
+def prepare(settings: Settings, run: RunFolder, world: World) -> Job:
+    """The cheap checks come first. Nothing that an earlier run left is changed unless this one continues it."""
+    settings = _with_absolute_paths(settings)
+    with world.agreeing():
+        read_ds_config(settings.ds_config)
+        if settings.data and world.is_main and not run.config.exists():
+            data.check_sources(settings.data)
+    with world.agreeing():
+        student, tokenizer = open_model(settings.model), open_tokenizer(settings.model)
+        teacher = open_model(settings.teacher) if settings.teacher else student
+        if settings.teacher:
+            check_same_tokenizer(settings.model, settings.teacher)
+    prints = world.on_main(lambda: {"model": fingerprint(student), "teacher": fingerprint(teacher)})
+    stored = world.on_main(lambda: run.adopt(settings, prints))
+    settings = recipe.with_sizes(settings, student.architecture)
+    for sparsity in *settings.milestones, settings.sparsity:
+        check_reachable(Units(student.architecture), sparsity, settings.align)
+
+    def settled(conversations: bool) -> Settings:
+        seq_len = recipe.default_seq_len(settings, student.architecture, conversations)
+        adopted = adopt_ds_config(settings, seq_len, world.size)
+        dtype = stored.dtype if stored else world.on_main(lambda: fast_dtype(world.device))
+        batched = recipe.with_batch(adopted.with_defaults({"seq_len": seq_len, "dtype": dtype}))
+        fitted = batched.with_defaults(fit_micro_batch(batched, student.architecture, teacher.architecture, world))
+        check_engine_config(fitted, student.architecture, world)
+        return fitted
+
+    other_teacher = prints["model"] != prints["teacher"]
+    if not settings.data and not stored:
+        early = settled(conversations=bool(tokenizer.chat_template))
+        recipe.with_schedule(early, student.architecture, early.batch_tokens, other_teacher)
+        _write_own_text(student, tokenizer, early, run.own_text, world)
+    sources = settings.data or [str(run.own_text)]
+    world.on_main(lambda: data.prepare(sources, tokenizer, run.data, field=settings.field, tokens=settings.tokens))
+    corpus = data.Corpus(run.data)
+    settings = settled(corpus.has_conversations)
+    stream = corpus.stream(settings.seq_len, settings.seed)
+    held_out = corpus.held_out(settings.seq_len, settings.train.validation_tokens)
+    settings = recipe.with_schedule(settings, student.architecture, _tokens_per_step(settings, stream), other_teacher)
+    if stored:
+        run.check_same(settings, stored)
+    return Job(settings, student, teacher, stream, held_out)
+
+
+def _with_absolute_paths(settings: Settings) -> Settings:
+    """So that the saved settings mean the same from any directory."""
+    given = settings.given()
+    for key in "model", "teacher", "ds_config":
+        if given.get(key) and Path(given[key]).exists():
+            given[key] = str(Path(given[key]).resolve())
+    return parse_settings(given | {"data": [str(Path(source).expanduser().absolute()) for source in settings.data]})
+
+
+def _tokens_per_step(settings: Settings, stream: data.Stream) -> float:
+    return settings.batch_tokens // settings.seq_len * stream.tokens_per_epoch / stream.rows_per_epoch
+
+
+def _write_own_text(source: ModelSource, tokenizer: Any, settings: Settings, folder: Path, world: World) -> None:
+    parts = range(data.own_text_parts(settings.train.own_text_tokens, settings.seq_len))[world.rank :: world.size]
+    with world.agreeing():
+        model = source.load(getattr(torch, settings.dtype), world.device)
+        shown = tqdm(parts, desc="No --data, so the model writes its own", unit="part", disable=not world.is_main)
+        data.write_own_text(model, tokenizer, folder, shown, seq_len=settings.seq_len, seed=settings.seed)

@@ -1,0 +1,84 @@
+"""The rules that fill in settings from the model's size and the budget. docs/method.md explains them."""
+
+import math
+from typing import TypeVar
+
+from dsprune.config import Settings
+from dsprune.console import short
+from dsprune.errors import UserError
+from dsprune.models.architecture import Architecture
+
+N = TypeVar("N", int, float)
+MIN_STEPS = 20
+
+
+def default_seq_len(settings: Settings, student: Architecture, conversations: bool) -> int:
+    longest = student.config.max_position_embeddings
+    if settings.seq_len and settings.seq_len > longest:
+        raise UserError(f"--seq-len {settings.seq_len} is beyond the {longest} positions that {settings.model} has.")
+    by_budget = _clamp(_batch_tokens(settings.tokens) // 8, 1024 if conversations else 256, 2048)
+    return settings.seq_len or min(by_budget, longest, settings.batch_tokens or longest)
+
+
+def with_sizes(settings: Settings, student: Architecture) -> Settings:
+    """What is settled before the data is read."""
+    widest = max(layer.ffn for layer in student.layers)
+    return settings.with_defaults(
+        {
+            "align": _clamp(2 ** (widest // 48).bit_length() // 2, 1, 128),
+            "train.freeze_embeddings": settings.tokens < 1000 * student.config.vocab_size,
+            "train.own_text_tokens": min(settings.tokens, 20_000_000),
+            "train.validation_tokens": _clamp(settings.tokens // 32, 8192, 2**20),
+        }
+    )
+
+
+def with_batch(settings: Settings) -> Settings:
+    length = settings.seq_len
+    settings = settings.with_defaults({"batch_tokens": max(_batch_tokens(settings.tokens) // length, 1) * length})
+    if settings.batch_tokens % length:
+        raise UserError(f"--batch-tokens {settings.batch_tokens} is not a multiple of --seq-len {length}.")
+    return settings
+
+
+def with_schedule(settings: Settings, student: Architecture, tokens_per_step: float, other_teacher: bool) -> Settings:
+    steps = int(settings.tokens / tokens_per_step)
+    if steps < MIN_STEPS:
+        raise UserError(
+            f"--tokens {short(settings.tokens)} is too few: it makes {steps} steps of {tokens_per_step:,.0f} tokens, "
+            f"and the gates need {MIN_STEPS}. Give at least {math.ceil(MIN_STEPS * tokens_per_step)}, or lower "
+            "--batch-tokens and --seq-len."
+        )
+    scale = _clamp(math.log10(steps / 100) / 3, 0, 1)  # 0 at 100 steps, 1 at the published 100,000
+    settings = settings.with_defaults(
+        {
+            "train.lr": _rounded(min(1e-4 * 2048 / student.hidden_size, 2e-3)),
+            "train.warmup_steps": _clamp(steps // 25, 1, 1000),
+            "train.dense_steps": min(steps // 10, 1000) if other_teacher else 0,
+            "digs.prune_share": _rounded(0.67 + 0.18 * scale),
+            "digs.initial_logit": _rounded(3 + 2 * scale),
+            "runtime.validate_every": max(
+                math.ceil(12 * settings.train.validation_tokens / tokens_per_step), steps // 100
+            ),
+        }
+    )
+    pruning_steps = int(settings.digs.prune_share * steps) - settings.train.dense_steps
+    if pruning_steps < MIN_STEPS // 2:
+        raise UserError(
+            f"Of {steps} steps, digs.prune_share and train.dense_steps leave {max(pruning_steps, 0)} for pruning, "
+            f"which needs {MIN_STEPS // 2}."
+        )
+    return settings.with_defaults({"digs.gate_lr": _rounded(max(2 / math.sqrt(pruning_steps), 1e-2))})
+
+
+def _batch_tokens(budget: int) -> int:
+    """The power of two nearest to 4·√budget."""
+    return min(2 ** round(math.log2(4 * math.sqrt(budget))), 2**22)
+
+
+def _clamp(value: N, low: N, high: N) -> N:
+    return min(max(value, low), high)
+
+
+def _rounded(value: float) -> float:
+    return float(f"{value:.3g}")

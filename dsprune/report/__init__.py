@@ -1,0 +1,1 @@
+"""Measuring a pruned model and describing a run."""

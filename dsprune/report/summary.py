@@ -1,0 +1,76 @@
+"""What a run says before it starts and when it ends."""
+
+from dataclasses import asdict
+from pathlib import Path
+from typing import Any
+
+from dsprune.config import Settings
+from dsprune.console import short
+from dsprune.data import Stream
+from dsprune.models.architecture import Architecture
+from dsprune.parallel.ds_config import accumulation_steps
+from dsprune.parallel.world import World
+from dsprune.units.layout import Units
+
+
+def trainable_parameters(architecture: Architecture, settings: Settings) -> int:
+    return architecture.parameters - settings.train.freeze_embeddings * architecture.embedding_parameters
+
+
+def sizes(dense: Architecture, pruned: Architecture) -> dict[str, Any]:
+    return {
+        "sparsity": 1 - Units(pruned).total_cost / Units(dense).total_cost,
+        "parameters": pruned.parameters,
+        "dense_parameters": dense.parameters,
+        "layers": [asdict(layer) for layer in pruned.layers],
+        "dense_layers": [asdict(layer) for layer in dense.layers],
+    }
+
+
+def describe_plan(settings: Settings, dense: Architecture, stream: Stream, tokens_per_step: float, world: World) -> str:
+    train, digs = settings.train, settings.digs
+    remaining = dense.parameters - settings.sparsity * Units(dense).total_cost
+    steps = int(settings.tokens / tokens_per_step)
+    cut_step = min(int(digs.prune_share * settings.tokens / tokens_per_step) + 1, steps)
+    rows = {
+        "size": f"{short(dense.parameters)} → about {short(remaining)} parameters "
+        f"({settings.sparsity:.1%} of the attention and FFN weights go; FFN widths in multiples of {settings.align})",
+        "budget": f"{short(settings.tokens)} tokens, {settings.tokens / stream.tokens_per_epoch:.2f} epochs: "
+        f"{steps:,} steps of {settings.batch_tokens // settings.seq_len:,} × {settings.seq_len:,} tokens",
+        "stages": f"{train.dense_steps:,} dense steps, pruning until step {cut_step:,}"
+        f"{' at the latest' if digs.c_g else ''}, then the cut and recovery",
+        "weights": f"lr {train.lr:g}, {train.warmup_steps:,} warm-up steps, decay in recovery: {train.lr_decay}; "
+        f"embeddings {'frozen' if train.freeze_embeddings else 'trained'}",
+        "gates": f"lr {digs.gate_lr:g}, logits from {digs.initial_logit:g}, c_g {digs.c_g or 'paced'}",
+        "layout": f"{world.size} × {world.device.type}, {settings.dtype}, micro-batch {settings.micro_batch}, "
+        f"accumulation {accumulation_steps(settings, world.size)}"
+        + (", activations recomputed" if settings.runtime.recompute else ""),
+    }
+    title = f"Pruning {settings.model} with DIGS" + (f", distilling {settings.teacher}" if settings.teacher else "")
+    return "\n".join([title, table(rows), *(f"  note: {note}" for note in stream.notes)])
+
+
+def describe_result(summary: dict[str, Any], folder: Path) -> str:
+    def removed(part: str) -> str:
+        kept, dense = (sum(layer[part] for layer in summary[model]) for model in ("layers", "dense_layers"))
+        return f"{dense - kept:,} of {dense:,}"
+
+    rows = {
+        "size": f"{short(summary['dense_parameters'])} → {short(summary['parameters'])} parameters, "
+        f"sparsity {summary['sparsity']:.2%}",
+        "removed": f"{removed('ffn')} FFN channels, {removed('heads')} query heads, {removed('kv_heads')} KV groups",
+        "quality": f"KL {summary['kl']:.3f}, perplexity {summary['perplexity']:.1f} "
+        f"(teacher {summary['teacher_perplexity']:.1f}), top-1 agreement {summary['top1_agreement']:.1%}, "
+        f"on {summary['scored_tokens']:,} held-out tokens",
+    }
+    if summary.get("tokens"):
+        rows["training"] = "{tokens:,} tokens, {epochs:.2f} epochs, {tokens_per_second:,.0f} tokens/s".format(**summary)
+    if summary.get("warning"):
+        rows["warning"] = summary["warning"]
+    rows["load it"] = f"AutoModelForCausalLM.from_pretrained({str(folder)!r}, trust_remote_code=True)"
+    return f"Done.\n{table(rows)}"
+
+
+def table(rows: dict[str, str]) -> str:
+    width = max(map(len, rows))
+    return "\n".join(f"  {name:{width}}  {text}" for name, text in rows.items())

@@ -1,0 +1,1 @@
+"""Prunable units: their costs, gates, the selector and slicing."""
