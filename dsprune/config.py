@@ -75,6 +75,7 @@ class DigsSettings(Section):
     c_g: Positive | None = Field(None, description="A fixed gate gradient norm, as published. Unset: paced.")
     prune_share: Share = _by_rule("Share of the tokens by which the cut is made.")
     gate_lr: Positive = _by_rule("Learning rate of the gates' logits.")
+    noise: Annotated[float, Field(gt=0, le=1)] = _by_rule("Scale of the gates' noise; 1 is the published one.")
     initial_logit: float = _by_rule("Where the logits start.")
 
 

@@ -55,7 +55,8 @@ def with_schedule(settings: Settings, student: Architecture, tokens_per_step: fl
             "train.lr": _rounded(min(1e-4 * 2048 / student.hidden_size, 2e-3)),
             "train.warmup_steps": _clamp(steps // 25, 1, 1000),
             "train.dense_steps": min(steps // 10, 1000) if other_teacher else 0,
-            "digs.prune_share": _rounded(0.67 + 0.18 * scale),
+            "digs.prune_share": _rounded(0.5 + 0.35 * scale),
+            "digs.noise": _rounded(0.3 + 0.7 * scale),
             "digs.initial_logit": _rounded(3 + 2 * scale),
             "runtime.validate_every": max(
                 math.ceil(12 * settings.train.validation_tokens / tokens_per_step), steps // 100

@@ -55,3 +55,9 @@ def sentences(count, seed=0):
         return f"{rng.choice(people)} {rng.choice(acts)} {a} and {b} {rng.choice(things)}, {a + b} in all."
 
     return [" ".join(sentence() for _ in range(rng.randint(1, 4))) for _ in range(count)]
+
+
+def save(made, folder, its_tokenizer=None):
+    made.save_pretrained(folder)
+    (its_tokenizer or tokenizer()).save_pretrained(folder)
+    return folder

@@ -6,6 +6,7 @@ from typing import Any
 
 from dsprune.data.packed import Packed, fingerprint, read_versioned, write_versioned
 from dsprune.data.packing import new_folder, write_packed
+from dsprune.data.shards import Shard
 from dsprune.data.sources import find
 from dsprune.data.stream import Batch, Stream
 from dsprune.errors import UserError
@@ -62,5 +63,13 @@ class Corpus:
 
     def held_out(self, seq_len: int, max_tokens: int) -> Batch:
         """Rows that training never sees: as many as fit in `max_tokens`, at least one, and the same on every call."""
-        stream = Stream([shard for shard in self.shards if shard.split == "held-out"], seq_len, seed=0)
-        return stream.read(range(max(1, min(max_tokens // seq_len, stream.rows_per_epoch))))
+        return _first_rows([shard for shard in self.shards if shard.split == "held-out"], seq_len, max_tokens)
+
+    def sample(self, seq_len: int, max_tokens: int) -> Batch:
+        """Like `held_out`, but drawn from all the data. For files that exist only to be scored."""
+        return _first_rows(self.shards, seq_len, max_tokens)
+
+
+def _first_rows(shards: Sequence[Shard], seq_len: int, max_tokens: int) -> Batch:
+    stream = Stream(shards, seq_len, seed=0)
+    return stream.read(range(max(1, min(max_tokens // seq_len, stream.rows_per_epoch))))

@@ -17,14 +17,14 @@ def sample(logits: Tensor, noise: Tensor) -> Tensor:
 
 
 def keep_probability(logits: Tensor) -> Tensor:
-    """P(gate > 0)."""
+    """P(gate > 0), under noise of scale 1."""
     return torch.sigmoid(logits - _ZERO_SHIFT)
 
 
-def mean(logits: Tensor, points: int = 32) -> Tensor:
+def mean(logits: Tensor, noise_scale: float, points: int = 32) -> Tensor:
     """E[gate], as the integral over t of P(gate > t)."""
     stretched = [((index + 0.5) / points - LOW) / (HIGH - LOW) for index in range(points)]
-    above = (torch.sigmoid(logits - TEMPERATURE * math.log(s / (1 - s))) for s in stretched)
+    above = (torch.sigmoid((logits - TEMPERATURE * math.log(s / (1 - s))) / noise_scale) for s in stretched)
     return sum(above, torch.zeros_like(logits)) / points
 
 

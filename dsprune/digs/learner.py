@@ -1,6 +1,6 @@
 """The gates of one student: their logits, their optimizer and their rule."""
 
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from dataclasses import asdict, dataclass
 from typing import Any
 
@@ -47,7 +47,8 @@ class GateLearner:
         self._gncl = GNCLOpt(trainer.engine, self._raw, self._optimizer, rule)
 
     def begin_step(self, progress: Progress) -> None:
-        self._noise = gates.logistic_noise(self.settings.seed, progress.step, self._ids).to(self._device)
+        noise = gates.logistic_noise(self.settings.seed, progress.step, self._ids)
+        self._noise = self.settings.digs.noise * noise.to(self._device)
         if isinstance(pacer := self._gncl.rule, Pacer):
             pacer.steer((progress.tokens - progress.stage_start_tokens) / self._stage_tokens, self.sparsity)
 
@@ -79,18 +80,33 @@ class GateLearner:
             "gates/prune_grad_norm": solution.geometry.prune_norm,
         }
 
+    def prepare_cut(self, sparsity: float, kl: Callable[[], float]) -> None:
+        """Move the survivors' gates as far toward 1 as lowers `kl`.
+
+        Weights that have had time to adapt to a half-open gate need its value. Those that have not do better without.
+        """
+        mask = _select(self.units, self.logits.cpu(), sparsity, self.settings.align).to(self._device)
+        expected = gates.mean(self.logits, self.settings.digs.noise)
+
+        def damage(values: Tensor) -> float:
+            self._model.set(values * mask)
+            return kl()
+
+        self._values = min((expected + share * (1 - expected) for share in (0, 0.5, 1)), key=damage)
+
     def state(self) -> tuple[dict[str, Any], Mapping[str, Tensor]]:
-        tensors = {"logits": self.logits, "raw_logits": self._raw.detach(), **self._optimizer.state[self._raw]}
+        tensors = {"logits": self.logits, "gates": self._values, "raw_logits": self._raw.detach()}
+        tensors |= {f"adam.{name}": tensor for name, tensor in self._optimizer.state[self._raw].items()}
         values = {"gncl": self._gncl.state_dict(), "running": asdict(self.running)}
         return values, {name: tensor.clone() for name, tensor in tensors.items()}
 
     def restore(self, checkpoint: Checkpoint) -> None:
-        values, tensors = checkpoint.state["method"], dict(checkpoint.unit_tensors)
+        values, tensors = checkpoint.state["method"], checkpoint.unit_tensors
         self._gncl.load_state_dict(values["gncl"])
         self.running = _Running(**values["running"])
-        self._raw.data.copy_(tensors.pop("raw_logits"))
-        del tensors["logits"]
-        self._optimizer.load_state_dict(self._optimizer.state_dict() | {"state": {0: tensors}})
+        self._raw.data.copy_(tensors["raw_logits"])
+        adam = {name.removeprefix("adam."): tensor for name, tensor in tensors.items() if name.startswith("adam.")}
+        self._optimizer.load_state_dict(self._optimizer.state_dict() | {"state": {0: adam}})
         self._settle()
 
     @torch.no_grad()
@@ -98,12 +114,15 @@ class GateLearner:
         self.logits = self._ties(self._raw, self.running.tie_strength)
         self.sparsity = self.units.sparsity(gates.keep_probability(self.logits.double())).item()
         self.undecided = gates.undecided_share(self.logits).item()
-        self._model.set(gates.mean(self.logits))
+        self._values = gates.mean(self.logits, self.settings.digs.noise)
+        self._model.set(self._values)
 
 
 def cut(checkpoint: Checkpoint, sparsity: float, align: int) -> tuple[Tensor, Tensor]:
     """The mask that a checkpoint's gates choose at this sparsity, and the gate values to fold into the survivors."""
     units = Units(checkpoint.student.model.architecture)
-    logits = checkpoint.unit_tensors["logits"]
-    openness = units.nested(torch.sigmoid(logits.double()))
-    return select(units, units.cost * openness, sparsity, align), gates.mean(logits)
+    return _select(units, checkpoint.unit_tensors["logits"], sparsity, align), checkpoint.unit_tensors["gates"]
+
+
+def _select(units: Units, logits: Tensor, sparsity: float, align: int) -> Tensor:
+    return select(units, units.cost * units.nested(torch.sigmoid(logits.double())), sparsity, align)

@@ -48,6 +48,7 @@ class Schedule:
         fixed, warned = settings.digs.c_g is not None, False
         while progress.tokens < deadline and not (fixed and learner.sparsity >= settings.sparsity):
             if passed := self._missing_milestones(up_to=learner.sparsity):
+                learner.prepare_cut(max(passed), lambda: loop.recent_kl(trainer))
                 self._export_milestones(loop.save(trainer, learner), passed)
             if not loop.step(trainer, learner):
                 break
@@ -56,9 +57,9 @@ class Schedule:
                 say(f"Pruning is stalling. {self._stall_cause(learner)}")
                 warned = True
         self._note_cut(learner, fixed)
-        progress.findings["kl_before_cut"] = loop.validate(trainer).kl
         progress.enter("cut")
         with loop.timed():
+            learner.prepare_cut(settings.sparsity, lambda: loop.recent_kl(trainer))
             checkpoint = loop.save(trainer, learner, stage_ended="prune")
             trainer.close()
         return checkpoint

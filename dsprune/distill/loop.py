@@ -113,6 +113,11 @@ class Loop:
         self.monitor.record(self.progress.step, {f"held_out/{name}": getattr(quality, name) for name in names})
         return quality
 
+    def recent_kl(self, trainer: Trainer) -> float:
+        """On the last rows trained on. Choices are made with this, never with the held-out rows."""
+        count = min(len(self.held_out.lengths), self.settings.batch_tokens // self.settings.seq_len)
+        return trainer.validate(self.stream.read(range(self.progress.row - count, self.progress.row))).kl
+
     def save(self, trainer: Trainer, pruner: Pruner | None = None, stage_ended: str | None = None) -> Checkpoint:
         method_state, unit_tensors = pruner.state() if pruner else (None, {})
         checkpoint = self.store.save(

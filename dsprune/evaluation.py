@@ -1,0 +1,108 @@
+"""`eval`: a pruned model beside its dense one, in one process."""
+
+import tempfile
+from collections.abc import Sequence
+from pathlib import Path
+from typing import Any
+
+import torch
+
+from dsprune.config import DTypeName
+from dsprune.console import short
+from dsprune.data import Batch, Corpus, check_sources, prepare
+from dsprune.distill.pair import Pair, Quality, micro_batches
+from dsprune.errors import UserError
+from dsprune.models.folder import check_same_tokenizer, open_model, open_tokenizer
+from dsprune.parallel.hardware import fast_dtype, reuse_freed_memory
+from dsprune.report.speed import serving_speeds
+from dsprune.report.summary import table
+from dsprune.run_folder import RunFolder
+from dsprune.units.layout import Units
+
+_PASS_TOKENS = 2048
+
+
+def evaluate(
+    pruned: str | Path,
+    *,
+    dense: str | Path | None = None,
+    data: Sequence[str | Path] | str | Path | None = None,
+    field: str | None = None,
+    seq_len: int | None = None,
+    tokens: int = 65536,
+    dtype: DTypeName | None = None,
+) -> dict[str, Any]:
+    """Quality, size and speed. For a run, or a model inside one, `dense` and `data` default to the run's own."""
+    path = Path(pruned)
+    runs = (RunFolder(folder) for folder in [path, *path.absolute().parents[:2]] if path.is_dir())
+    if run := next((run for run in runs if run.marker.is_file() and run.config.is_file()), None):
+        settings = run.settings()
+        dense, seq_len = dense or settings.model, seq_len or settings.seq_len
+        if run.path == path and not (path := run.model).is_dir():
+            raise UserError(f"The run in {pruned} has not finished. Repeat its command to resume it.")
+    if not dense or not (data or run):
+        raise UserError(f"{pruned} is not part of a dsprune run, so both --dense and --data are needed.")
+    names = str(path) if run else str(pruned), str(dense)
+    sources = [open_model(name) for name in names]
+    check_same_tokenizer(*names)
+    seq_len = seq_len or 256
+    if data:
+        files = [str(data)] if isinstance(data, str | Path) else [str(file) for file in data]
+        rows = _read_rows(files, open_tokenizer(names[1]), field, seq_len, tokens)
+    elif run:
+        rows = Corpus(run.data).held_out(seq_len, tokens)
+    device = torch.device("cuda" if torch.cuda.is_available() else "cpu")
+    reuse_freed_memory(device)
+    dtype = dtype or fast_dtype(device)
+    models = [source.load(getattr(torch, dtype), device) for source in sources]
+    quality = score(Pair(*models), rows, device)
+    result: dict[str, Any] = {
+        "sparsity": 1 - Units(sources[0].architecture).total_cost / Units(sources[1].architecture).total_cost,
+        "kl": quality.kl,
+        "top1_agreement": quality.top1_agreement,
+        "scored_tokens": quality.scored_tokens,
+        "device": device.type,
+        "dtype": dtype,
+    }
+    perplexities = quality.perplexity, quality.teacher_perplexity
+    for role, source, perplexity, speeds in zip(
+        ("pruned", "dense"), sources, perplexities, serving_speeds(models, device), strict=True
+    ):
+        count = source.architecture.parameters
+        result[role] = {"perplexity": perplexity, "parameters": count, "bytes": count * source.dtype.itemsize, **speeds}
+    return result
+
+
+@torch.no_grad()
+def score(pair: Pair, rows: Batch, device: torch.device) -> Quality:
+    count, length = rows.input_ids.shape
+    size = min(count, max(1, _PASS_TOKENS // length))
+    parts = micro_batches(rows, slice(None), size, -(-count // size), device)
+    return Quality.of(torch.stack([pair(part) for part in parts]).sum(0).tolist())
+
+
+def describe(result: dict[str, Any]) -> str:
+    def compared(key: str, show: Any = "{:,.1f}".format) -> str:
+        dense, pruned = result["dense"][key], result["pruned"][key]
+        return f"{show(dense):>10} {show(pruned):>10} {pruned / dense:6.2f}×"
+
+    rows = {
+        "": f"{'dense':>10} {'pruned':>10}",
+        "parameters": compared("parameters", short),
+        "bytes": compared("bytes", short),
+        "perplexity": compared("perplexity"),
+        "prefill tokens/s": compared("prefill_tokens_per_second"),
+        "decode tokens/s": compared("decode_tokens_per_second"),
+    }
+    headline = (
+        "Sparsity {sparsity:.2%}, KL {kl:.3f}, top-1 agreement {top1_agreement:.1%}, "
+        "on {scored_tokens:,} tokens ({device}, {dtype})"
+    )
+    return f"{headline.format(**result)}\n{table(rows)}"
+
+
+def _read_rows(files: Sequence[str], tokenizer: Any, field: str | None, seq_len: int, tokens: int) -> Batch:
+    check_sources(files)
+    with tempfile.TemporaryDirectory() as folder:
+        prepare(files, tokenizer, Path(folder), field=field, tokens=tokens)
+        return Corpus(Path(folder)).sample(seq_len, tokens)

@@ -1,0 +1,122 @@
+"""Whole runs on real ranks, compared with each other and with plain torch."""
+
+import json
+import os
+import shutil
+import sys
+
+import pytest
+import torch
+import torch.nn.functional as F
+from safetensors.torch import load_file
+from transformers import AutoModelForCausalLM
+
+from dsprune.data import Corpus
+from dsprune.distill.checkpoint import Checkpoint
+from tests import launch, tiny
+from tests.runs.reading import scalars
+
+ON_CPU = os.environ | {"CUDA_VISIBLE_DEVICES": "", "DS_ACCELERATOR": "cpu"}
+DENSE_STEPS, ROWS, LENGTH, LR, CLIP = 4, 6, 128, 1e-3, 0.5
+# Nothing stays gathered, so a parameter that is used without being fetched fails.
+STRICT = {"stage3_param_persistence_threshold": 0, "stage3_max_reuse_distance": 0}
+
+
+@pytest.fixture(scope="module")
+def runs(trained, chats, tmp_path_factory):
+    """One job, in float32, on conversations of unequal lengths, under several layouts."""
+    folder = tmp_path_factory.mktemp("layouts")
+    tiny.save(
+        tiny.model("qwen2", hidden_size=36, vocab_size=272), folder / "student", tiny.tokenizer(tiny.CHAT_TEMPLATE)
+    )
+    (folder / "strict.json").write_text(json.dumps({"zero_optimization": STRICT}))
+    offload = STRICT | {"offload_optimizer": {"device": "cpu"}}
+    (folder / "offload.json").write_text(json.dumps({"zero_optimization": offload}))
+    job = {
+        "model": str(folder / "student"),
+        "teacher": str(trained),
+        "data": str(chats),
+        "sparsity": 0.5,
+        "tokens": "16k",
+        "seq_len": LENGTH,
+        "batch_tokens": ROWS * LENGTH,
+        "dtype": "float32",
+        "checkpoint_every": 10,
+        "ds_config": str(folder / "strict.json"),
+        "train": {"dense_steps": DENSE_STEPS, "lr": LR, "warmup_steps": 0, "clip": CLIP, "eps": 1e-6},
+    }
+
+    def start(command, **layouts):
+        jobs = [job | {"out": str(folder / name)} | changes for name, changes in layouts.items()]
+        launch.run(*command, "tests.runs.prune_each", json.dumps(jobs), env=ON_CPU)
+
+    unfrozen = {"train.freeze_embeddings": False}
+    start([sys.executable, "-m"], one={}, accumulated={"micro_batch": 2}, one_unfrozen=unfrozen)
+    for name in "resumed", "resumed_in_recovery":
+        shutil.copytree(folder / "one", folder / name, ignore=shutil.ignore_patterns("model", "summary.json"))
+    for name, last in ("resumed", 10), ("resumed_in_recovery", 20):
+        for checkpoint in (folder / name / "checkpoints").iterdir():
+            if int(checkpoint.name.split("-")[1]) > last:
+                shutil.rmtree(checkpoint)
+    start(
+        [*launch.launcher(2), "--module"],
+        two={},
+        uneven={"micro_batch": 2, "runtime.recompute": True},
+        offloaded={"ds_config": str(folder / "offload.json")},
+        two_unfrozen=unfrozen | {"micro_batch": 1},
+        resumed={},
+        resumed_in_recovery={},
+    )
+    return folder
+
+
+SAME = ["accumulated", "two", "uneven", "offloaded", "resumed", "resumed_in_recovery"]
+
+
+@pytest.mark.parametrize(("name", "reference"), [*((name, "one") for name in SAME), ("two_unfrozen", "one_unfrozen")])
+def test_layouts_agree_on_loss_multiplier_mask_and_weights(runs, name, reference):
+    ours, theirs = (scalars(runs / run) for run in (name, reference))
+    assert max(theirs["gates/lambda"].values()) > 0
+    assert max(theirs["train/grad_norm"].values()) > CLIP
+    for curve in "train/loss", "train/grad_norm", "gates/lambda", "gates/sparsity", "held_out/kl":
+        assert ours[curve] == pytest.approx(theirs[curve], rel=2e-3, abs=1e-6), curve
+    finals = [Checkpoint.open(max((runs / run / "checkpoints").iterdir())) for run in (name, reference)]
+    assert torch.equal(finals[0].student.unit_ids, finals[1].student.unit_ids)
+    weights = [load_file(runs / run / "model" / "model.safetensors") for run in (name, reference)]
+    torch.testing.assert_close(*weights, atol=5e-5, rtol=0)
+
+
+def test_resumed_runs_say_where_they_started(runs):
+    names = "one", "resumed", "resumed_in_recovery"
+    summaries = [json.loads((runs / name / "summary.json").read_text()) for name in names]
+    assert [summary["resumed_from_step"] for summary in summaries] == [None, 10, 20]
+    assert 10 < summaries[0]["cut_step"] < 20 < summaries[0]["steps"]
+
+
+@pytest.mark.parametrize(("name", "frozen"), [("uneven", True), ("two_unfrozen", False)])
+def test_dense_steps_equal_plain_torch(runs, trained, name, frozen):
+    student, teacher = (AutoModelForCausalLM.from_pretrained(path) for path in (runs / "student", trained))
+    student.get_input_embeddings().requires_grad_(not frozen)
+    optimizer = torch.optim.AdamW(student.parameters(), LR, (0.9, 0.95), 1e-6, weight_decay=0)
+    stream, losses = Corpus(runs / name / "data").stream(LENGTH, seed=0), []
+    for step in range(DENSE_STEPS):
+        batch = stream.read(range(step * ROWS, (step + 1) * ROWS))
+        assert len(set(batch.loss_mask.sum(1).tolist())) > 1
+        log_q, log_p = (
+            model(batch.input_ids, position_ids=batch.position_ids, use_cache=False)
+            .logits[batch.loss_mask][:, :263]
+            .log_softmax(-1)
+            for model in (student, teacher)
+        )
+        losses.append(F.kl_div(log_q, log_p.detach(), log_target=True, reduction="batchmean"))
+        losses[-1].backward()
+        torch.nn.utils.clip_grad_norm_(student.parameters(), CLIP)
+        optimizer.step()
+        optimizer.zero_grad()
+    logged = list(scalars(runs / name)["train/loss"].values())[:DENSE_STEPS]
+    assert logged == pytest.approx([loss.item() for loss in losses], rel=1e-5)
+    saved = Checkpoint.open(runs / name / "checkpoints" / f"step-{DENSE_STEPS:09}-dense-end").student
+    torch.testing.assert_close(dict(saved.model.weights), dict(student.named_parameters()), atol=1e-5, rtol=0)
+    for moment, tensors in saved.moments.items():
+        expected = {name: optimizer.state[p][moment] for name, p in student.named_parameters() if p.requires_grad}
+        torch.testing.assert_close(dict(tensors), expected, atol=1e-6, rtol=1e-3)

@@ -1,0 +1,10 @@
+#!/usr/bin/env bash
+# Set everything up, then lint, type-check and test. Arguments go to pytest.
+set -euo pipefail
+cd "$(dirname "$0")/.."
+tools/setup.sh dev
+export PATH="$PWD/.venv/bin:$PATH"
+ruff check .
+ruff format --check .
+mypy
+pytest "$@"
