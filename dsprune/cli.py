@@ -37,15 +37,15 @@ def main(arguments: Sequence[str] | None = None) -> None:
 
 
 class _Parser(argparse.ArgumentParser):
-    def __init__(self, *args: Any, **kwargs: Any) -> None:
-        super().__init__(*args, allow_abbrev=False, **kwargs)
+    def __init__(self, **options: Any) -> None:
+        super().__init__(allow_abbrev=False, **options)
 
     def error(self, message: str) -> Any:
         raise UserError(f"{message}. See `{self.prog} --help`.")
 
 
 def _parser() -> argparse.ArgumentParser:
-    parser = _Parser("dsprune", description="Make a language model smaller by removing whole heads and channels.")
+    parser = _Parser(prog="dsprune", description="Make a language model smaller by removing whole heads and channels.")
     commands = parser.add_subparsers(required=True, metavar="COMMAND")
 
     prune = commands.add_parser("prune", help="prune a model; the same command again resumes")

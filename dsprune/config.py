@@ -61,7 +61,7 @@ class TrainSettings(Section):
     lr: Positive = _by_rule("Peak learning rate of the weights.")
     warmup_steps: Steps = _by_rule("Steps over which the learning rate rises to its peak.")
     lr_decay: Literal["linear", "cosine", "none"] = Field("linear", description="How it falls during recovery.")
-    betas: tuple[NonNegative, Share] = Field((0.9, 0.95), description="AdamW's β₁ and β₂.")
+    betas: tuple[Annotated[float, Field(ge=0, lt=1)], Share] = _by_rule("AdamW's β₁ and β₂.")
     eps: Positive = Field(1e-8, description="AdamW's ε.")
     weight_decay: NonNegative = Field(0.0, description="AdamW's decay, on matrices only.")
     clip: NonNegative = Field(1.0, description="Largest norm of the weights' gradient; 0 turns clipping off.")
@@ -122,7 +122,7 @@ class Settings(Section):
 
     def flat(self) -> dict[str, Any]:
         """By dotted key, without those that are still to be filled in."""
-        return {key: value for key, value in flatten(self.model_dump(mode="json")) if value is not None}
+        return dict(flatten(self.model_dump(mode="json", exclude_none=True)))
 
     def given(self) -> dict[str, Any]:
         """Only those that were set, as opposed to left at a default."""
@@ -139,7 +139,7 @@ class Settings(Section):
 
 def schema(section: type[BaseModel] = Settings, prefix: str = "") -> dict[str, Any]:
     """Every setting's pydantic field, by dotted key."""
-    fields = {}
+    fields: dict[str, Any] = {}
     for name, field in section.model_fields.items():
         if isinstance(field.annotation, type) and issubclass(field.annotation, Section):
             fields |= schema(field.annotation, f"{prefix}{name}.")

@@ -9,7 +9,7 @@ from dsprune.errors import UserError
 from dsprune.models.architecture import Architecture
 
 N = TypeVar("N", int, float)
-MIN_STEPS = 20
+MIN_STEPS, MIN_PRUNING_STEPS = 20, 8
 
 
 def default_seq_len(settings: Settings, student: Architecture, conversations: bool) -> int:
@@ -53,9 +53,9 @@ def with_schedule(settings: Settings, student: Architecture, tokens_per_step: fl
     settings = settings.with_defaults(
         {
             "train.lr": _rounded(min(1e-4 * 2048 / student.hidden_size, 2e-3)),
+            "train.betas": [_rounded(0.8 + 0.1 * scale), 0.95],
             "train.warmup_steps": _clamp(steps // 25, 1, 1000),
             "train.dense_steps": min(steps // 10, 1000) if other_teacher else 0,
-            "digs.prune_share": _rounded(0.5 + 0.35 * scale),
             "digs.noise": _rounded(0.3 + 0.7 * scale),
             "digs.initial_logit": _rounded(3 + 2 * scale),
             "runtime.validate_every": max(
@@ -63,18 +63,21 @@ def with_schedule(settings: Settings, student: Architecture, tokens_per_step: fl
             ),
         }
     )
+    dense_share = min(settings.train.dense_steps / steps, 0.9)
+    share = dense_share + (1 - dense_share) * (0.5 + 0.35 * scale)
+    settings = settings.with_defaults({"digs.prune_share": _rounded(share)})
     pruning_steps = int(settings.digs.prune_share * steps) - settings.train.dense_steps
-    if pruning_steps < MIN_STEPS // 2:
+    if pruning_steps < MIN_PRUNING_STEPS:
         raise UserError(
             f"Of {steps} steps, digs.prune_share and train.dense_steps leave {max(pruning_steps, 0)} for pruning, "
-            f"which needs {MIN_STEPS // 2}."
+            f"which needs {MIN_PRUNING_STEPS}."
         )
-    return settings.with_defaults({"digs.gate_lr": _rounded(max(2 / math.sqrt(pruning_steps), 1e-2))})
+    return settings.with_defaults({"digs.gate_lr": _rounded(max(2.4 / math.sqrt(pruning_steps), 1e-2))})
 
 
 def _batch_tokens(budget: int) -> int:
-    """The power of two nearest to 4·√budget."""
-    return min(2 ** round(math.log2(4 * math.sqrt(budget))), 2**22)
+    """The power of two nearest to 4·√budget, if that leaves enough steps."""
+    return min(2 ** round(math.log2(4 * math.sqrt(budget))), budget // MIN_STEPS, 2**22)
 
 
 def _clamp(value: N, low: N, high: N) -> N:

@@ -60,9 +60,8 @@ def main() -> None:
 
         sparsity = 1 - gates.keep_probability(logits).mean().item()
         if solution and (engine.global_steps % 50 == 0 or sparsity >= TARGET) and os.environ["RANK"] == "0":
-            print(
-                f"step {engine.global_steps}: sparsity {sparsity:.1%}, loss {task_loss:.4f}, λ {solution.multiplier:.3f}"
-            )
+            state = f"sparsity {sparsity:.1%}, loss {task_loss:.4f}, λ {solution.multiplier:.3f}"
+            print(f"step {engine.global_steps}: {state}")
 
 
 if __name__ == "__main__":

@@ -127,6 +127,7 @@ class Loop:
             {"progress": asdict(self.progress), "method": method_state},
             unit_tensors,
         )
+        trainer.start = checkpoint.student  # the checkpoint that it started from may be deleted next
         self._last_saved = time.monotonic()
         return checkpoint
 

@@ -91,7 +91,11 @@ class Trainer:
         return Quality.of(world.total(*sums.tolist()))
 
     def tensors(self, moment: str | None) -> Iterator[tuple[str, Tensor]]:
-        return zero.collect(self.student, moment, self.world)
+        """This rank's share of the weights or of an Adam moment."""
+        yield from zero.collect(self.student, moment, self.world)
+        if moment is None and self.world.is_main:
+            frozen = (name for name, parameter in self.student.named_parameters() if not parameter.requires_grad)
+            yield from ((name, self.start.model.weights[name]) for name in frozen)  # the working copy may be rounded
 
     def close(self) -> None:
         self.engine.destroy()

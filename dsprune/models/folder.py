@@ -38,7 +38,8 @@ def open_tokenizer(name: str) -> Any:
 
 
 def check_same_tokenizer(name: str, other: str) -> None:
-    if open_tokenizer(name).get_vocab() != open_tokenizer(other).get_vocab():
+    """`other` may have further tokens."""
+    if not open_tokenizer(name).get_vocab().items() <= open_tokenizer(other).get_vocab().items():
         raise UserError(f"{other} has a different tokenizer from {name}, so their predictions cannot be compared.")
 
 

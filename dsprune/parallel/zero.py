@@ -58,14 +58,13 @@ def restore_moments(
 
 
 def collect(model: nn.Module, moment: str | None, world: World) -> Iterator[tuple[str, Tensor]]:
-    """The master weights or one Adam moment, whole. Each rank is handed its share of the tensors."""
+    """The trained master weights or one Adam moment, whole. Each rank is handed its share of the tensors."""
     loads = [0] * world.size
-    parameter: Any
-    for name, parameter in _trained(model) if moment else model.named_parameters():
+    for name, parameter in _trained(model):
         if moment:
             part = zero_api.safe_get_local_optimizer_state(parameter, moment)
         else:
-            part = zero_api.safe_get_local_fp32_param(parameter) if parameter.requires_grad else parameter.ds_tensor
+            part = zero_api.safe_get_local_fp32_param(parameter)
         part = part.detach().to(world.device)
         owner = loads.index(min(loads))
         loads[owner] += parameter.ds_numel

@@ -1,19 +1,21 @@
 """From scores to a mask that has the size asked for, aligned widths, and heads that attention kernels can run.
 
 Each sublayer offers a few shapes, and for each shape its best units. Choosing one shape a sublayer is a multiple-choice
-knapsack: a price per weight solves its relaxation, and single changes then close the gap to the budget.
+knapsack, solved by dynamic programming.
 """
 
+import math
 from dataclasses import dataclass
 
+import numpy as np
 import torch
 from torch import Tensor
-from torch.nn.utils.rnn import pad_sequence
 
 from dsprune.errors import UserError
 from dsprune.units.layout import LayerUnits, Units
 
 TOLERANCE = 0.005  # how far the result may be from the sparsity asked for
+_MAX_CELLS = 2**15  # sizes are counted in cells, which for large models are slightly rounded
 
 
 @dataclass(frozen=True)
@@ -31,13 +33,11 @@ def select(units: Units, values: Tensor, sparsity: float, align: int) -> Tensor:
     sublayers = []
     for layer in units.split(torch.arange(units.count)):
         sublayers += [_attention_shapes(layer, values, units.cost), _ffn_shapes(layer, values, units.cost, align)]
-    choices = _choose(
-        pad_sequence([sublayer.costs for sublayer in sublayers], batch_first=True),
-        pad_sequence([sublayer.values for sublayer in sublayers], batch_first=True, padding_value=-torch.inf),
-        budget=(1 - sparsity) * units.total_cost,
-    )
+    # Insisting on the exact budget could cost a good head, where half a step of FFN width would have spared it.
+    window = min(align * units.cost.min().item() / 2, 0.4 * TOLERANCE * units.total_cost)
+    choices = _choose(sublayers, (1 - sparsity) * units.total_cost, window)
     mask = torch.zeros(units.count, dtype=torch.bool)
-    for sublayer, choice in zip(sublayers, choices.tolist(), strict=True):
+    for sublayer, choice in zip(sublayers, choices, strict=True):
         mask[sublayer.units[choice]] = True
     return mask
 
@@ -69,25 +69,26 @@ def _ffn_shapes(layer: LayerUnits, values: Tensor, cost: Tensor, align: int) -> 
     return _Shapes(costs, sums, [ranked[:width] for width in widths])
 
 
-def _choose(costs: Tensor, values: Tensor, budget: float) -> Tensor:
-    """One column a row, with a total cost next to the budget and the most value."""
-    rows = torch.arange(len(costs))
-    rates = (values / costs)[costs > 0]
-    high = 2 * (rates.abs().max().item() * costs.max().item() + 1)
-    low = -high
-    while low < (price := (low + high) / 2) < high:
-        if costs[rows, (values - price * costs).argmax(1)].sum() > budget:
-            low = price
-        else:
-            high = price
-    profit = values - high * costs
-    choices = profit.argmax(1)
-    while True:
-        gap = budget - costs[rows, choices].sum()
-        closer = gap.abs() - (gap - (costs - costs[rows, choices, None])).abs()
-        regret = profit[rows, choices, None] - profit
-        regret_per_weight = torch.where(closer > 0, regret / closer, torch.inf)
-        if regret_per_weight.min() == torch.inf:
-            return choices
-        row, column = divmod(int(regret_per_weight.argmin()), costs.shape[1])
-        choices[row] = column
+def _choose(sublayers: list[_Shapes], budget: float, window: float) -> list[int]:
+    """The most valuable choice of shapes within `window` of the budget, or else the one nearest to it."""
+    exact = math.gcd(*(int(cost) for sublayer in sublayers for cost in sublayer.costs))
+    cell = max(exact, sum(sublayer.costs[-1].item() for sublayer in sublayers) / _MAX_CELLS)
+    sizes = [(sublayer.costs / cell).round().long().tolist() for sublayer in sublayers]
+    best = np.zeros(1)  # the most value that the sublayers so far can hold, by their total size
+    picks = []
+    for sublayer, own_sizes in zip(sublayers, sizes, strict=True):
+        grown = np.full(len(best) + max(own_sizes), -np.inf)
+        pick = np.zeros(len(grown), np.int32)
+        for shape, (size, value) in enumerate(zip(own_sizes, sublayer.values.tolist(), strict=True)):
+            reached, candidate = slice(size, size + len(best)), best + value
+            pick[reached][candidate > grown[reached]] = shape
+            np.maximum(grown[reached], candidate, out=grown[reached])
+        best = grown
+        picks.append(pick)
+    distance = np.where(np.isfinite(best), np.abs(cell * np.arange(len(best)) - budget), np.inf)
+    total = np.where(distance <= max(window, distance.min()), best, -np.inf).argmax()
+    choices = []
+    for pick, own_sizes in zip(reversed(picks), reversed(sizes), strict=True):
+        choices.append(int(pick[total]))
+        total -= own_sizes[choices[-1]]
+    return choices[::-1]

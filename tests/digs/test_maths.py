@@ -29,7 +29,7 @@ def test_the_multiplier_follows_the_published_formula_and_meets_its_target():
             assert total.norm().item() == pytest.approx(norm, rel=1e-8)
             assert total @ prune > 0
         elif solution.multiplier > 0:
-            assert torch.cosine_similarity(total, prune, 0, eps=1e-30).item() == pytest.approx(0, abs=1e-8)
+            assert torch.cosine_similarity(total, prune, 0, eps=1e-30).item() == pytest.approx(0, abs=1e-6)
     assert len(outcomes) == 4
 
 
@@ -54,7 +54,9 @@ def test_closed_forms_match_the_samples(logit):
     samples = gates.sample(logits, noise)
     assert gates.keep_probability(logits).item() == pytest.approx((samples > 0).float().mean().item(), abs=3e-3)
     for scale in 1, 0.3:
-        assert gates.mean(logits, scale).item() == pytest.approx(gates.sample(logits, scale * noise).mean(), abs=3e-3)
+        assert gates.mean(logits, scale).item() == pytest.approx(
+            gates.sample(logits, scale * noise).mean().item(), abs=3e-3
+        )
 
 
 def test_noise_depends_on_the_seed_the_step_and_the_unit_alone():

@@ -34,7 +34,8 @@ def edit_config(**changes):
 def other_tokenizer():
     tokenizer = tiny.tokenizer()
     tokenizer.add_tokens(["extra"])
-    tiny.save(tiny.model(), "other", tokenizer)
+    tiny.save(tiny.model(), "other")
+    tokenizer.save_pretrained("model")
 
 
 def someone_elses_folder():
@@ -44,7 +45,7 @@ def someone_elses_folder():
 
 CASES = {
     "missing data": (None, "--data absent.jsonl", "absent.jsonl"),
-    "empty data": (write("text.jsonl", ""), "", "text.jsonl is empty"),
+    "empty data": (write("text.jsonl", ""), "", "text.jsonl: the file is empty"),
     "cut-off data": (halve("text.jsonl"), "", "text.jsonl"),
     "wrong field": (None, "--field body", "body"),
     "unsupported model": (lambda: GPT2Config().save_pretrained("model"), "", "Supported: llama, mistral, qwen2"),

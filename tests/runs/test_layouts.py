@@ -27,7 +27,9 @@ def runs(trained, chats, tmp_path_factory):
     """One job, in float32, on conversations of unequal lengths, under several layouts."""
     folder = tmp_path_factory.mktemp("layouts")
     tiny.save(
-        tiny.model("qwen2", hidden_size=36, vocab_size=272), folder / "student", tiny.tokenizer(tiny.CHAT_TEMPLATE)
+        tiny.model("llama", hidden_size=36, intermediate_size=87, vocab_size=273),
+        folder / "student",
+        tiny.tokenizer(tiny.CHAT_TEMPLATE),
     )
     (folder / "strict.json").write_text(json.dumps({"zero_optimization": STRICT}))
     offload = STRICT | {"offload_optimizer": {"device": "cpu"}}
@@ -37,7 +39,7 @@ def runs(trained, chats, tmp_path_factory):
         "teacher": str(trained),
         "data": str(chats),
         "sparsity": 0.5,
-        "tokens": "16k",
+        "tokens": "20k",
         "seq_len": LENGTH,
         "batch_tokens": ROWS * LENGTH,
         "dtype": "float32",

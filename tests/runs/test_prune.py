@@ -159,7 +159,10 @@ def test_eval_agrees_with_stock_transformers(run, trained, text, capsys):
     result = json.loads(capsys.readouterr().out)
     assert result["kl"] == pytest.approx(held_out_kl(load(run / "model"), trained, run), rel=1e-3)
     assert result["pruned"]["parameters"] == load(run / "model").num_parameters()
-    assert result["dense"]["perplexity"] < result["pruned"]["perplexity"]
+    rows = Corpus(run / "data").held_out(64, 8192)
+    for role, folder in ("dense", trained), ("pruned", run / "model"):
+        loss = F.cross_entropy(load(folder)(rows.input_ids).logits.flatten(0, 1), rows.labels.flatten())
+        assert result[role]["perplexity"] == pytest.approx(loss.exp().item(), rel=1e-4)
     main(["eval", str(trained), "--dense", str(trained), "--data", str(text), "--tokens", "1k"])
     assert "KL 0.000, top-1 agreement 100.0%, on 768 tokens" in capsys.readouterr().out
 
@@ -216,7 +219,7 @@ def test_compiled_blocks_train_as_eager_ones_do(text, tmp_path, recompute):
     # The teacher's block, the gated one, the sliced one and the loss.
     assert torch._dynamo.utils.counters["stats"]["unique_graphs"] - graphs == 4
     assert scalars(tmp_path / "always")["train/loss"] == pytest.approx(
-        scalars(tmp_path / "never")["train/loss"], rel=5e-3
+        scalars(tmp_path / "never")["train/loss"], rel=5e-3, abs=1e-6
     )
 
 

@@ -52,7 +52,7 @@ def test_gates_at_one_are_the_stock_model(folder):
     assert torch.equal(logits, AutoModelForCausalLM.from_pretrained(folder)(IDS).logits)
 
 
-@pytest.mark.parametrize(("seed", "empty"), enumerate(EMPTY))
+@pytest.mark.parametrize(("seed", "empty"), list(enumerate(EMPTY)))
 @torch.no_grad()
 def test_sliced_equals_masked_with_and_without_the_cache(folder, seed, empty, tmp_path):
     source = open_model(str(folder))
