@@ -46,22 +46,21 @@ def prepare(settings: Settings, run: RunFolder, world: World) -> Job:
         if settings.teacher:
             check_same_tokenizer(settings.model, settings.teacher)
     prints = world.on_main(lambda: {"model": fingerprint(student), "teacher": fingerprint(teacher)})
-    stored = world.on_main(lambda: run.adopt(settings, prints))
-    settings = recipe.with_sizes(settings, student.architecture)
+    settings = recipe.with_sizes(world.on_main(lambda: run.adopt(settings, prints)), student.architecture)
     for sparsity in *settings.milestones, settings.sparsity:
         check_reachable(Units(student.architecture), sparsity, settings.align)
 
     def settled(conversations: bool) -> Settings:
         seq_len = recipe.default_seq_len(settings, student.architecture, conversations)
         adopted = adopt_ds_config(settings, seq_len, world.size)
-        dtype = stored.dtype if stored else world.on_main(lambda: fast_dtype(world.device))
-        batched = recipe.with_batch(adopted.with_defaults({"seq_len": seq_len, "dtype": dtype}))
+        dtype = world.on_main(lambda: fast_dtype(world.device))
+        batched = recipe.with_batch(adopted.with_defaults({"seq_len": seq_len, "dtype": dtype}), world.size)
         fitted = batched.with_defaults(fit_micro_batch(batched, student.architecture, teacher.architecture, world))
         check_engine_config(fitted, student.architecture, world)
         return fitted
 
     other_teacher = prints["model"] != prints["teacher"]
-    if not settings.data and not stored:
+    if not settings.data and not world.on_main(run.config.exists):
         early = settled(conversations=bool(tokenizer.chat_template))
         recipe.with_schedule(early, student.architecture, early.batch_tokens, other_teacher)
         _write_own_text(student, tokenizer, early, run.own_text, world)
@@ -72,8 +71,6 @@ def prepare(settings: Settings, run: RunFolder, world: World) -> Job:
     stream = corpus.stream(settings.seq_len, settings.seed)
     held_out = corpus.held_out(settings.seq_len, settings.train.validation_tokens)
     settings = recipe.with_schedule(settings, student.architecture, _tokens_per_step(settings, stream), other_teacher)
-    if stored:
-        run.check_same(settings, stored)
     return Job(settings, student, teacher, stream, held_out)
 
 

@@ -33,9 +33,12 @@ def with_sizes(settings: Settings, student: Architecture) -> Settings:
     )
 
 
-def with_batch(settings: Settings) -> Settings:
+def with_batch(settings: Settings, ranks: int) -> Settings:
     length = settings.seq_len
-    settings = settings.with_defaults({"batch_tokens": max(_batch_tokens(settings.tokens) // length, 1) * length})
+    rows = max(_batch_tokens(settings.tokens) // length, 1)
+    even = -(-rows // ranks) * ranks  # so that no rank idles
+    enough_steps = settings.tokens >= MIN_STEPS * even * length
+    settings = settings.with_defaults({"batch_tokens": (even if enough_steps else rows) * length})
     if settings.batch_tokens % length:
         raise UserError(f"--batch-tokens {settings.batch_tokens} is not a multiple of --seq-len {length}.")
     return settings

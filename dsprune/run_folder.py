@@ -57,39 +57,40 @@ class RunFolder:
                         self.path.rmdir()
                 raise
 
-    def adopt(self, settings: Settings, fingerprints: dict[str, str]) -> Settings | None:
-        """Return the settings of the run that has begun here. If none has, keep only data prepared for this one."""
-        wanted = {"dsprune_run": FORMAT_VERSION, "fingerprints": fingerprints, "request": _binding(settings.flat())}
+    def adopt(self, settings: Settings, fingerprints: dict[str, str]) -> Settings:
+        """Complete the settings from the run that has begun here. If none has, keep only data prepared for them.
+
+        What the rules chose at the start stays, whatever the machine, the layout or the release that resumes.
+        """
+        request = _binding(settings.flat())
+        wanted = {"dsprune_run": FORMAT_VERSION, "fingerprints": fingerprints, "request": request}
         found = json.loads(self.marker.read_bytes() or "{}")
         if not self.config.exists():
             if found != wanted:
                 files.remove(self.data)
                 files.remove(self.own_text)
                 self.marker.write_text(json.dumps(wanted, indent=1))
-            return None
-        stored = self.settings()
-        self.check_same(settings, stored, only=settings.flat().keys() & settings.given().keys())
-        for role, fingerprint in fingerprints.items():
-            if found["fingerprints"].get(role) != fingerprint:
-                raise UserError(f"The {role} is not the one that the run in {self.path} began with.")
-        return stored
-
-    def settings(self) -> Settings:
-        return parse_settings(read_settings_file(self.config))
-
-    def check_same(self, settings: Settings, stored: Settings, only: set[str] | None = None) -> None:
-        now, before = _binding(settings.flat()), _binding(stored.flat())
-        keys = sorted(key for key in now.keys() | before.keys() if only is None or key in only)
+            return settings
+        stored = _binding(self.settings().flat())
         changes = [
-            f"{key} was {before.get(key, 'unset')} and is now {now.get(key, 'unset')}"
-            for key in keys
-            if now.get(key) != before.get(key)
+            f"{key} was {stored.get(key, 'unset')} and is now {request.get(key, 'unset')}"
+            for key in sorted(request.keys() | found["request"].keys())
+            if request.get(key) != stored.get(key)
+        ]
+        changes = changes or [
+            f"the {role} has other weights now"
+            for role in fingerprints
+            if fingerprints[role] != found["fingerprints"][role]
         ]
         if changes:
             raise UserError(
-                f"{self.path} holds a run with other settings: {'; '.join(changes)}. "
-                "Repeat its settings to resume it, or name another --out."
+                f"{self.path} holds another run: {'; '.join(changes)}. Repeat its settings to resume it, "
+                "or name another --out."
             )
+        return settings.with_defaults(stored)
+
+    def settings(self) -> Settings:
+        return parse_settings(read_settings_file(self.config))
 
     def write_settings(self, settings: Settings) -> None:
         with files.atomic(self.config) as path:

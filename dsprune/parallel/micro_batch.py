@@ -7,7 +7,7 @@ from dsprune.parallel.ds_config import read_ds_config
 from dsprune.parallel.hardware import memory_bytes
 from dsprune.parallel.world import World
 
-_ENOUGH_TOKENS = {"cpu": 1024, "cuda": 16384}  # matrix products gain nothing from more
+_ENOUGH_TOKENS = {"cpu": 2048, "cuda": 16384}  # matrix products gain nothing from more
 _LOSS_BYTES = {"cpu": 2**30, "cuda": 2**33}
 
 

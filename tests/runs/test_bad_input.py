@@ -107,7 +107,7 @@ def test_a_replaced_model_is_not_resumed(here, capsys):
     tiny.model(seed=5).save_pretrained("model")
     with pytest.raises(SystemExit, match="1"):
         main(GOOD.split())
-    assert "not the one that the run" in capsys.readouterr().err
+    assert "the model has other weights now" in capsys.readouterr().err
 
 
 def test_a_deepspeed_file_as_transformers_users_write_it(here):

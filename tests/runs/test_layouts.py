@@ -18,6 +18,7 @@ from tests.runs.reading import scalars
 
 ON_CPU = os.environ | {"CUDA_VISIBLE_DEVICES": "", "DS_ACCELERATOR": "cpu"}
 DENSE_STEPS, ROWS, LENGTH, LR, CLIP = 4, 6, 128, 1e-3, 0.5
+BETAS = (0.9, 0.95)
 # Nothing stays gathered, so a parameter that is used without being fetched fails.
 STRICT = {"stage3_param_persistence_threshold": 0, "stage3_max_reuse_distance": 0}
 
@@ -45,7 +46,7 @@ def runs(trained, chats, tmp_path_factory):
         "dtype": "float32",
         "checkpoint_every": 10,
         "ds_config": str(folder / "strict.json"),
-        "train": {"dense_steps": DENSE_STEPS, "lr": LR, "warmup_steps": 0, "clip": CLIP, "eps": 1e-6},
+        "train": {"dense_steps": DENSE_STEPS, "lr": LR, "warmup_steps": 0, "clip": CLIP, "eps": 1e-6, "betas": BETAS},
     }
 
     def start(command, **layouts):
@@ -99,7 +100,7 @@ def test_resumed_runs_say_where_they_started(runs):
 def test_dense_steps_equal_plain_torch(runs, trained, name, frozen):
     student, teacher = (AutoModelForCausalLM.from_pretrained(path) for path in (runs / "student", trained))
     student.get_input_embeddings().requires_grad_(not frozen)
-    optimizer = torch.optim.AdamW(student.parameters(), LR, (0.9, 0.95), 1e-6, weight_decay=0)
+    optimizer = torch.optim.AdamW(student.parameters(), LR, BETAS, 1e-6, weight_decay=0)
     stream, losses = Corpus(runs / name / "data").stream(LENGTH, seed=0), []
     for step in range(DENSE_STEPS):
         batch = stream.read(range(step * ROWS, (step + 1) * ROWS))
