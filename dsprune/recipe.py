@@ -16,7 +16,7 @@ def default_seq_len(settings: Settings, student: Architecture, conversations: bo
     longest = student.config.max_position_embeddings
     if settings.seq_len and settings.seq_len > longest:
         raise UserError(f"--seq-len {settings.seq_len} is beyond the {longest} positions that {settings.model} has.")
-    by_budget = _clamp(_batch_tokens(settings.tokens) // 8, 1024 if conversations else 256, 2048)
+    by_budget = _clamp(_batch_tokens(settings.tokens) // 8, 512 if conversations else 256, 2048)
     return settings.seq_len or min(by_budget, longest, settings.batch_tokens or longest)
 
 

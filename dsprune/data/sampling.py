@@ -4,7 +4,10 @@ import inspect
 from typing import Any
 
 import torch
+from transformers import AttentionInterface, AttentionMaskInterface
 from transformers.cache_utils import DynamicCache, DynamicLayer
+from transformers.integrations.sdpa_attention import sdpa_attention_forward
+from transformers.masking_utils import sdpa_mask
 
 
 class ReservedLayer(DynamicLayer):
@@ -27,12 +30,29 @@ class ReservedLayer(DynamicLayer):
         return self.keys, self.values
 
 
+def grouped_attention(
+    module: Any, query: torch.Tensor, key: torch.Tensor, value: torch.Tensor, mask: torch.Tensor | None, **options: Any
+) -> tuple[torch.Tensor, None]:
+    """For one new token, a group's query heads go in as one sequence: its cache is read once, not once a head."""
+    batch, heads, length, width = query.shape
+    if length > 1 or mask is not None:
+        return sdpa_attention_forward(module, query, key, value, mask, **options)
+    grouped = query.reshape(batch, key.shape[1], -1, width)
+    output = torch.nn.functional.scaled_dot_product_attention(grouped, key, value, scale=options["scaling"])
+    return output.reshape(batch, 1, heads, width), None
+
+
+AttentionInterface.register("dsprune_grouped", grouped_attention)
+AttentionMaskInterface.register("dsprune_grouped", sdpa_mask)
+
+
 class Sampler:
     """`vocabulary` leaves out the rows that only pad the model's output layer."""
 
     def __init__(self, model: Any, vocabulary: int, length: int, seed: int) -> None:
         self.model, self.vocabulary = model, vocabulary
         self.generator = torch.Generator().manual_seed(seed)
+        model.config._attn_implementation = "dsprune_grouped"
         cache = DynamicCache(config=model.config)
         cache.layers = [ReservedLayer(length) if type(layer) is DynamicLayer else layer for layer in cache.layers]
         # transformers renamed this argument within the versions that we support.
