@@ -16,7 +16,7 @@ from dsprune.config import parse_count, parse_settings, read_settings_file, sche
 from dsprune.errors import UserError, blaming
 
 _LISTS = ("data", "milestones")
-_FLAGS = [key for key in schema() if "." not in key and key not in ("model", "align")]
+FLAGS = [key for key in schema() if "." not in key and key not in ("model", "align")]
 
 
 def main(arguments: Sequence[str] | None = None) -> None:
@@ -51,7 +51,7 @@ def _parser() -> argparse.ArgumentParser:
     prune = commands.add_parser("prune", help="prune a model; the same command again resumes")
     fields = schema()
     prune.add_argument("model", nargs="?", metavar="MODEL", help=fields["model"].description)
-    for key in _FLAGS:
+    for key in FLAGS:
         many: dict[str, Any] = {"nargs": "+", "action": "extend"} if key in _LISTS else {}
         prune.add_argument(f"--{key.replace('_', '-')}", help=fields[key].description, **many)
     prune.add_argument("--config", type=Path, metavar="FILE", help="Settings in YAML, such as a run's config.yaml.")
@@ -85,7 +85,7 @@ def _parser() -> argparse.ArgumentParser:
 
 def _prune(options: argparse.Namespace) -> None:
     values = read_settings_file(options.config) if options.config else {}
-    values |= {key: value for key in ["model", *_FLAGS] if (value := getattr(options, key)) is not None}
+    values |= {key: value for key in ["model", *FLAGS] if (value := getattr(options, key)) is not None}
     for assignment in options.set:
         key, equals, text = assignment.partition("=")
         if not equals:

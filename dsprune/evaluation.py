@@ -13,7 +13,7 @@ from dsprune.data import Batch, Corpus, check_sources, prepare
 from dsprune.distill.pair import Pair, Quality, micro_batches
 from dsprune.errors import UserError
 from dsprune.models.folder import check_same_tokenizer, open_model, open_tokenizer
-from dsprune.parallel.hardware import fast_dtype, reuse_freed_memory
+from dsprune.parallel.hardware import check_fits, fast_dtype, reuse_freed_memory
 from dsprune.report.speed import serving_speeds
 from dsprune.report.summary import table
 from dsprune.run_folder import RunFolder
@@ -35,9 +35,9 @@ def evaluate(
     """Quality, size and speed. For a run, or a model inside one, `dense` and `data` default to the run's own."""
     path = Path(pruned)
     runs = (RunFolder(folder) for folder in [path, *path.absolute().parents[:2]] if path.is_dir())
-    if run := next((run for run in runs if run.marker.is_file() and run.config.is_file()), None):
-        settings = run.settings()
-        dense, seq_len = dense or settings.model, seq_len or settings.seq_len
+    if run := next((run for run in runs if run.data.is_dir() and run.begun_with()), None):
+        settings = run.begun_with() or {}
+        dense, seq_len = dense or settings["model"], seq_len or settings["seq_len"]
         if run.path == path and not (path := run.model).is_dir():
             raise UserError(f"The run in {pruned} has not finished. Repeat its command to resume it.")
     if not dense or not (data or run):
@@ -54,6 +54,7 @@ def evaluate(
     device = torch.device("cuda" if torch.cuda.is_available() else "cpu")
     reuse_freed_memory(device)
     dtype = dtype or fast_dtype(device)
+    check_fits(sum(source.architecture.parameters for source in sources), dtype, device, "The two models need")
     models = [source.load(getattr(torch, dtype), device) for source in sources]
     quality = score(Pair(*models), rows, device)
     result: dict[str, Any] = {

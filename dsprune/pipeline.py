@@ -36,7 +36,7 @@ def prune_with(settings: Settings) -> dict[str, Any]:
         world.on_main(lambda: stack.enter_context(run.claimed()))
         job = prepare(settings, run, world)
         if not (result := world.on_main(run.read_summary)):
-            world.on_main(lambda: run.write_settings(job.settings))
+            world.on_main(lambda: run.begin(job.settings, job.data_fingerprint))
             result = _train(job, run, world) | {"total_seconds": time.perf_counter() - started}
             world.on_main(lambda: run.write_summary(result))
     say(summary.describe_result(result, run.model))

@@ -9,10 +9,11 @@ from tqdm import tqdm
 
 from dsprune import data, recipe
 from dsprune.config import Settings, parse_settings
-from dsprune.models.folder import check_same_tokenizer, fingerprint, open_model, open_tokenizer
+from dsprune.errors import UserError
+from dsprune.models.folder import check_same_tokenizer, fingerprint, is_instruct, open_model, open_tokenizer
 from dsprune.models.source import ModelSource
 from dsprune.parallel.ds_config import adopt_ds_config, check_engine_config, read_ds_config
-from dsprune.parallel.hardware import fast_dtype
+from dsprune.parallel.hardware import check_fits, fast_dtype
 from dsprune.parallel.micro_batch import fit_micro_batch
 from dsprune.parallel.world import World
 from dsprune.run_folder import RunFolder
@@ -25,6 +26,7 @@ class Job:
     settings: Settings
     student: ModelSource
     teacher: ModelSource
+    data_fingerprint: str
     stream: data.Stream
     held_out: data.Batch
 
@@ -36,15 +38,19 @@ class Job:
 def prepare(settings: Settings, run: RunFolder, world: World) -> Job:
     """The cheap checks come first. Nothing that an earlier run left is changed unless this one continues it."""
     settings = _with_absolute_paths(settings)
+    has_data = world.on_main(lambda: bool(run.begun_with()) and run.data.exists())
     with world.agreeing():
         read_ds_config(settings.ds_config)
-        if settings.data and world.is_main and not run.config.exists():
+        if settings.data and world.is_main and not has_data:
             data.check_sources(settings.data)
     with world.agreeing():
         student, tokenizer = open_model(settings.model), open_tokenizer(settings.model)
         teacher = open_model(settings.teacher) if settings.teacher else student
         if settings.teacher:
             check_same_tokenizer(settings.model, settings.teacher)
+        for name, model in (settings.model, student), (settings.teacher, teacher):
+            if (count := max(tokenizer.get_vocab().values()) + 1) > (rows := model.architecture.config.vocab_size):
+                raise UserError(f"The tokenizer has {count} tokens, but {name} has embeddings for only {rows}.")
     prints = world.on_main(lambda: {"model": fingerprint(student), "teacher": fingerprint(teacher)})
     settings = recipe.with_sizes(world.on_main(lambda: run.adopt(settings, prints)), student.architecture)
     for sparsity in *settings.milestones, settings.sparsity:
@@ -60,18 +66,23 @@ def prepare(settings: Settings, run: RunFolder, world: World) -> Job:
         return fitted
 
     other_teacher = prints["model"] != prints["teacher"]
-    if not settings.data and not world.on_main(run.config.exists):
+    sources = settings.data
+    if not sources and not has_data:
+        if not is_instruct(student, tokenizer):
+            tokenizer.chat_template = None
         early = settled(conversations=bool(tokenizer.chat_template))
         recipe.with_schedule(early, student.architecture, early.batch_tokens, other_teacher)
-        _write_own_text(student, tokenizer, early, run.own_text, world)
-    sources = settings.data or [str(run.own_text)]
+        # Named by all that it depends on, so that no other change of settings throws it away.
+        name = f"{prints['model'][:8]}-{early.seed}-{early.seq_len}-{early.dtype}-{early.train.own_text_tokens}"
+        _write_own_text(student, tokenizer, early, run.own_text / name, world)
+        sources = [str(run.own_text / name)]
     world.on_main(lambda: data.prepare(sources, tokenizer, run.data, field=settings.field, tokens=settings.tokens))
     corpus = data.Corpus(run.data)
     settings = settled(corpus.has_conversations)
     stream = corpus.stream(settings.seq_len, settings.seed)
     held_out = corpus.held_out(settings.seq_len, settings.train.validation_tokens)
     settings = recipe.with_schedule(settings, student.architecture, _tokens_per_step(settings, stream), other_teacher)
-    return Job(settings, student, teacher, stream, held_out)
+    return Job(settings, student, teacher, corpus.fingerprint, stream, held_out)
 
 
 def _with_absolute_paths(settings: Settings) -> Settings:
@@ -90,6 +101,8 @@ def _tokens_per_step(settings: Settings, stream: data.Stream) -> float:
 def _write_own_text(source: ModelSource, tokenizer: Any, settings: Settings, folder: Path, world: World) -> None:
     parts = range(data.own_text_parts(settings.train.own_text_tokens, settings.seq_len))[world.rank :: world.size]
     with world.agreeing():
+        who_needs = "To write its own text, the model needs"
+        check_fits(source.architecture.parameters, settings.dtype, world.device, who_needs, " Give --data.")
         model = source.load(getattr(torch, settings.dtype), world.device)
         shown = tqdm(parts, desc="No --data, so the model writes its own", unit="part", disable=not world.is_main)
         data.write_own_text(model, tokenizer, folder, shown, seq_len=settings.seq_len, seed=settings.seed)

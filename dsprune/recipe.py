@@ -52,7 +52,7 @@ def with_schedule(settings: Settings, student: Architecture, tokens_per_step: fl
             f"and the gates need {MIN_STEPS}. Give at least {math.ceil(MIN_STEPS * tokens_per_step)}, or lower "
             "--batch-tokens and --seq-len."
         )
-    scale = _clamp(math.log10(steps / 100) / 3, 0, 1)  # 0 at 100 steps, 1 at the published 100,000
+    scale = _clamp(math.log10(steps / 100) / 2, 0, 1)  # 0 at 100 steps, 1 from the published runs' 10,000
     settings = settings.with_defaults(
         {
             "train.lr": _rounded(min(1e-4 * 2048 / student.hidden_size, 2e-3)),
@@ -75,7 +75,12 @@ def with_schedule(settings: Settings, student: Architecture, tokens_per_step: fl
             f"Of {steps} steps, digs.prune_share and train.dense_steps leave {max(pruning_steps, 0)} for pruning, "
             f"which needs {MIN_PRUNING_STEPS}."
         )
-    return settings.with_defaults({"digs.gate_lr": _rounded(max(2.4 / math.sqrt(pruning_steps), 1e-2))})
+    return settings.with_defaults({"digs.gate_lr": gate_lr(pruning_steps)})
+
+
+def gate_lr(pruning_steps: int) -> float:
+    """A power law from 0.3 at 60 steps down to the published 0.01."""
+    return _rounded(max(0.3 * (60 / pruning_steps) ** 0.7, 0.01))
 
 
 def _batch_tokens(budget: int) -> int:

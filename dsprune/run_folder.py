@@ -10,7 +10,7 @@ from typing import Any
 import yaml
 
 from dsprune import files
-from dsprune.config import Settings, parse_settings, read_settings_file
+from dsprune.config import Settings
 from dsprune.errors import UserError, blaming
 
 FORMAT_VERSION = 1
@@ -24,25 +24,24 @@ class RunFolder:
         self.marker, self.config, self.summary = path / "run.json", path / "config.yaml", path / "summary.json"
         self.data, self.own_text = path / "data", path / "own-text"
         self.checkpoints, self.tensorboard, self.model = path / "checkpoints", path / "tensorboard", path / "model"
+        self._lock = path / ".dsprune.lock"
 
     def milestone(self, sparsity: float) -> Path:
         return self.path / "milestones" / f"{100 * sparsity:g}"
 
-    def check_ours(self) -> None:
-        if self.marker.is_file():
-            with blaming(f"{self.path} is not a dsprune run, or its run.json is damaged"):
-                if json.loads(self.marker.read_bytes() or '{"dsprune_run": 0}')["dsprune_run"] > FORMAT_VERSION:
-                    raise UserError(f"{self.path} was written by a newer dsprune. Upgrade to use it.")
-        elif self.path.exists() and (not self.path.is_dir() or any(self.path.iterdir())):
-            raise UserError(f"--out {self.path} exists and is not a dsprune run. Name a new or empty folder.")
+    def begun_with(self) -> dict[str, Any] | None:
+        """The resolved settings, once training has begun. config.yaml is the user's copy, and is never read back."""
+        return self._record().get("settings")
 
     @contextmanager
     def claimed(self) -> Iterator[None]:
         """Hold the folder against other jobs. The lock ends with the process, however that ends."""
-        self.check_ours()
         existed = self.path.exists()
+        ours = {self._lock, files.partial_path(self.marker)}
+        if existed and not self._record() and (not self.path.is_dir() or set(self.path.iterdir()) - ours):
+            raise UserError(f"--out {self.path} exists and is not a dsprune run. Name a new or empty folder.")
         self.path.mkdir(parents=True, exist_ok=True)
-        with self.marker.open("a") as lock:
+        with self._lock.open("a") as lock:
             try:
                 fcntl.flock(lock, fcntl.LOCK_EX | fcntl.LOCK_NB)
             except BlockingIOError as error:
@@ -50,9 +49,9 @@ class RunFolder:
             try:
                 yield
             except UserError:
-                if not self.config.exists() and not self.own_text.exists():  # refused before it began: leave no trace
-                    files.remove(self.data)
-                    self.marker.unlink()
+                if not self.begun_with() and not self.own_text.exists():  # refused before it began: leave no trace
+                    for path in self.data, self.marker, self._lock:
+                        files.remove(path)
                     if not existed:
                         self.path.rmdir()
                 raise
@@ -62,25 +61,22 @@ class RunFolder:
 
         What the rules chose at the start stays, whatever the machine, the layout or the release that resumes.
         """
-        request = _binding(settings.flat())
-        wanted = {"dsprune_run": FORMAT_VERSION, "fingerprints": fingerprints, "request": request}
-        found = json.loads(self.marker.read_bytes() or "{}")
-        if not self.config.exists():
-            if found != wanted:
+        asked, found = _binding(settings.given()), self._record()
+        if not (stored := found.get("settings")):
+            if found != (record := {"dsprune_run": FORMAT_VERSION, "fingerprints": fingerprints, "asked": asked}):
                 files.remove(self.data)
-                files.remove(self.own_text)
-                self.marker.write_text(json.dumps(wanted, indent=1))
+                _write_json(self.marker, record)
             return settings
-        stored = _binding(self.settings().flat())
+        now = settings.flat()
         changes = [
-            f"{key} was {stored.get(key, 'unset')} and is now {request.get(key, 'unset')}"
-            for key in sorted(request.keys() | found["request"].keys())
-            if request.get(key) != stored.get(key)
+            f"{key} was {stored.get(key, 'unset')} and is now {now.get(key, 'unset')}"
+            for key in sorted(asked.keys() | found["asked"].keys())
+            if now.get(key) != stored.get(key)
         ]
         changes = changes or [
             f"the {role} has other weights now"
-            for role in fingerprints
-            if fingerprints[role] != found["fingerprints"][role]
+            for role, fingerprint in fingerprints.items()
+            if fingerprint != found["fingerprints"][role]
         ]
         if changes:
             raise UserError(
@@ -89,20 +85,34 @@ class RunFolder:
             )
         return settings.with_defaults(stored)
 
-    def settings(self) -> Settings:
-        return parse_settings(read_settings_file(self.config))
-
-    def write_settings(self, settings: Settings) -> None:
+    def begin(self, settings: Settings, data_fingerprint: str) -> None:
+        record = self._record()
+        if record.get("data", data_fingerprint) != data_fingerprint:
+            raise UserError(f"The data is not what the run in {self.path} began with. Name another --out.")
+        _write_json(self.marker, record | {"data": data_fingerprint, "settings": _binding(settings.flat())})
         with files.atomic(self.config) as path:
             path.write_text(yaml.safe_dump(settings.model_dump(mode="json"), sort_keys=False))
 
     def write_summary(self, summary: dict[str, Any]) -> None:
-        with files.atomic(self.summary) as path:
-            path.write_text(json.dumps({"format_version": FORMAT_VERSION} | summary, indent=1))
+        _write_json(self.summary, {"format_version": FORMAT_VERSION} | summary)
 
     def read_summary(self) -> dict[str, Any] | None:
         return json.loads(self.summary.read_bytes()) if self.summary.exists() and self.model.exists() else None
 
+    def _record(self) -> dict[str, Any]:
+        if not self.marker.is_file():
+            return {}
+        with blaming(f"{self.path} is not a dsprune run, or its run.json is damaged"):
+            record = json.loads(self.marker.read_bytes())
+            if record["dsprune_run"] > FORMAT_VERSION:
+                raise UserError(f"{self.path} was written by a newer dsprune. Upgrade to use it.")
+        return record
+
 
 def _binding(values: dict[str, Any]) -> dict[str, Any]:
     return {key: value for key, value in values.items() if not key.startswith(_FREE_TO_CHANGE)}
+
+
+def _write_json(path: Path, value: dict[str, Any]) -> None:
+    with files.atomic(path) as partial:
+        partial.write_text(json.dumps(value, indent=1))

@@ -51,7 +51,7 @@ class GNCLOpt:
         return solution if applied else None
 
     def state_dict(self) -> dict[str, Any]:
-        """Plain numbers. The logits and their optimizer are saved by their owner."""
+        """Fit for JSON. The logits and their optimizer are saved by their owner."""
         return {"multiplier": self.multiplier, "rule": dict(vars(self.rule))}
 
     def load_state_dict(self, state: dict[str, Any]) -> None:

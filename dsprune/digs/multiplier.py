@@ -58,7 +58,7 @@ def solve(previous: float, geometry: Geometry, aim: Aim) -> Solution:
 
 
 class NormRule(Protocol):
-    """Chooses each step's target norm. Its state is its attributes, which must be plain numbers."""
+    """Chooses each step's target norm. Its state is its attributes, which must fit in JSON."""
 
     def aim(self, geometry: Geometry) -> Aim: ...
 

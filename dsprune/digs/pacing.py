@@ -1,7 +1,7 @@
 """Choosing the gate gradient's norm so that sparsity arrives on time.
 
 The norm is √(across² + push²). `across` is the part of g_d that λ cannot touch, and is mostly batch noise; it counts
-only up to a multiple of its running level, so a spike makes the step infeasible and pauses pruning. `push` is the step
+only up to a multiple of its recent median, so a spike makes the step infeasible and pauses pruning. `push` is the step
 along g_p, and grows with how far sparsity lags its schedule.
 
 A closed gate gets no gradient and stays closed, so overshooting cannot be undone. The feedback therefore has no memory:
@@ -9,12 +9,13 @@ with no lag there is no pressure at all, and `push` is then g_d's own, negative,
 """
 
 import math
-from dataclasses import dataclass
+import statistics
+from dataclasses import dataclass, field
 
 from dsprune.digs.multiplier import Aim, Geometry, Solution
 
 SPIKE = 3.0
-SMOOTHING = 0.2
+MEMORY_STEPS = 7
 ARRIVAL = 0.8  # share of the pruning stage after which the target is held, and the gates settle
 LOOKAHEAD_STEPS = 6  # Adam's momentum keeps the gates moving for about this long
 MAX_LOG_PRESSURE = 6.0
@@ -25,9 +26,9 @@ class Pacer:
     start: float
     target: float
     steps: int
-    level: float = 0.0  # of `across`
-    resistance: float = 0.0  # running size of g_d along g_p
-    pressure: float = 0.0  # λ‖g_p‖ over the resistance
+    recent_across: list[float] = field(default_factory=list)
+    recent_along: list[float] = field(default_factory=list)
+    pressure: float = 0.0  # λ‖g_p‖ over the typical size of g_d along g_p
     last_sparsity: float = 0.0
     speed: float = 0.0  # sparsity gained a step
 
@@ -46,16 +47,18 @@ class Pacer:
         self.pressure = math.expm1(min(max(lag / slack, 0), MAX_LOG_PRESSURE))
 
     def aim(self, geometry: Geometry) -> Aim:
-        level = self.level or geometry.across
+        level = _typical(self.recent_across) or geometry.across
         if geometry.across > SPIKE * level:
             return Aim(SPIKE * level)
-        push = (self.resistance or abs(geometry.along)) * self.pressure + geometry.along
+        # While every gate is wide open nothing resists, and under Adam any λ moves them at full speed.
+        resistance = _typical(self.recent_along) or abs(geometry.along) or 1e-6 * geometry.prune_norm
+        push = resistance * self.pressure + geometry.along
         return Aim(math.hypot(geometry.across, push), retreat=push < 0)
 
     def observe(self, solution: Solution) -> None:
-        self.level = _follow(self.level, solution.geometry.across)
-        self.resistance = _follow(self.resistance, abs(solution.geometry.along))
+        self.recent_across = [*self.recent_across, solution.geometry.across][-MEMORY_STEPS:]
+        self.recent_along = [*self.recent_along, abs(solution.geometry.along)][-MEMORY_STEPS:]
 
 
-def _follow(level: float, value: float) -> float:
-    return level + SMOOTHING * (min(value, SPIKE * level) - level) if level else value
+def _typical(values: list[float]) -> float:
+    return statistics.median_high(values) if values else 0.0

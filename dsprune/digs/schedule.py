@@ -40,7 +40,7 @@ class Schedule:
                 pass
             progress.enter("prune")
             if progress.step:
-                loop.save(trainer, stage_ended="dense")
+                loop.save(trainer, keep_as="dense-end")
         stage_tokens = max(deadline - progress.stage_start_tokens, self.tokens_per_step)
         learner = GateLearner(trainer, settings, stage_tokens, round(stage_tokens / self.tokens_per_step))
         if resumed and resumed.state["method"]:
@@ -49,7 +49,7 @@ class Schedule:
         while progress.tokens < deadline and not (fixed and learner.sparsity >= settings.sparsity):
             if passed := self._missing_milestones(up_to=learner.sparsity):
                 learner.prepare_cut(max(passed), lambda: loop.recent_kl(trainer))
-                self._export_milestones(loop.save(trainer, learner), passed)
+                self._export_milestones(loop.save(trainer, learner, keep_as="milestone"), passed)
             if not loop.step(trainer, learner):
                 break
             half_gone = progress.tokens > deadline - stage_tokens / 2
@@ -60,7 +60,7 @@ class Schedule:
         progress.enter("cut")
         with loop.timed():
             learner.prepare_cut(settings.sparsity, lambda: loop.recent_kl(trainer))
-            checkpoint = loop.save(trainer, learner, stage_ended="prune")
+            checkpoint = loop.save(trainer, learner, keep_as="prune-end")
             trainer.close()
         return checkpoint
 
@@ -80,7 +80,7 @@ class Schedule:
             pass
         progress.findings |= asdict(loop.validate(trainer))
         progress.enter("done")
-        checkpoint = loop.save(trainer, stage_ended="recover")
+        checkpoint = loop.save(trainer, keep_as="recover-end")
         trainer.close()
         return checkpoint
 
@@ -99,7 +99,8 @@ class Schedule:
 
     def _note_cut(self, learner: GateLearner, fixed: bool) -> None:
         settings, progress = self.loop.settings, self.loop.progress
-        stalled = fixed and learner.sparsity < settings.sparsity - TOLERANCE
+        # A paced run nears its target from below, and leaves the last few units to the cut.
+        stalled = learner.sparsity < (settings.sparsity - TOLERANCE if fixed else 0.7 * settings.sparsity)
         warning = None
         if stalled:
             warning = f"Pruning stalled. {self._stall_cause(learner)} The cut took the rest by the order of the gates."
@@ -122,6 +123,8 @@ class Schedule:
     def _stall_cause(self, learner: GateLearner) -> str:
         settings, running = self.loop.settings, learner.running
         where = f"The gates are at {learner.sparsity:.1%} of the {settings.sparsity:.1%} asked for"
+        if settings.digs.c_g is None:
+            return f"{where}: they had too few steps to close. Raise --tokens or digs.gate_lr."
         if running.infeasible_share > 0.5:
             return (
                 f"{where}: c_g = {settings.digs.c_g:.3g} is below the noise in their gradient, about "

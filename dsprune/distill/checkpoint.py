@@ -148,8 +148,9 @@ class CheckpointStore:
         return None
 
 
-def checkpoint_name(step: int, stage_ended: str | None) -> str:
-    return f"step-{step:09}" + (f"-{stage_ended}-end" if stage_ended else "")
+def checkpoint_name(step: int, keep_as: str | None) -> str:
+    """Those with a label are never deleted. The names of one step must sort in the order of their writing."""
+    return f"step-{step:09}" + (f"-{keep_as}" if keep_as else "")
 
 
 def _set_aside(folders: Iterable[Path]) -> None:

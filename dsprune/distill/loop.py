@@ -116,12 +116,13 @@ class Loop:
     def recent_kl(self, trainer: Trainer) -> float:
         """On the last rows trained on. Choices are made with this, never with the held-out rows."""
         count = min(len(self.held_out.lengths), self.settings.batch_tokens // self.settings.seq_len)
-        return trainer.validate(self.stream.read(range(self.progress.row - count, self.progress.row))).kl
+        first = max(self.progress.row - count, 0)
+        return trainer.validate(self.stream.read(range(first, first + count))).kl
 
-    def save(self, trainer: Trainer, pruner: Pruner | None = None, stage_ended: str | None = None) -> Checkpoint:
+    def save(self, trainer: Trainer, pruner: Pruner | None = None, keep_as: str | None = None) -> Checkpoint:
         method_state, unit_tensors = pruner.state() if pruner else (None, {})
         checkpoint = self.store.save(
-            checkpoint_name(self.progress.step, stage_ended),
+            checkpoint_name(self.progress.step, keep_as),
             replace(trainer.start, optimizer_steps=trainer.optimizer_steps),
             trainer.tensors,
             {"progress": asdict(self.progress), "method": method_state},

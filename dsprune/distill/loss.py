@@ -10,7 +10,7 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
-_CHUNK_LOGITS = {"cpu": 2**25, "cuda": 2**29}
+_CHUNK_LOGITS = {"cpu": 2**25, "cuda": 2**28}
 
 Divergence = Callable[[Tensor, Tensor], tuple[Tensor, Tensor]]
 

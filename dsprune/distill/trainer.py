@@ -38,6 +38,8 @@ class Trainer:
     ) -> None:
         self.world, self.settings, self.start = world, settings, start
         self.optimizer_steps = start.optimizer_steps
+        gc.collect()  # an earlier engine lives on in reference cycles
+        torch.cuda.empty_cache()
         zero.start_deepspeed()
         config = engine_config(settings, start.model.architecture, world)
         self.student = self._load(start.model, config, passes=3 * tokens_ahead)
@@ -99,8 +101,6 @@ class Trainer:
 
     def close(self) -> None:
         self.engine.destroy()
-        del self.engine, self.student
-        gc.collect()
 
     def _load(self, source: ModelSource, config: dict[str, Any], passes: float) -> Any:
         settings, world = self.settings, self.world

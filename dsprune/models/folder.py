@@ -43,6 +43,20 @@ def check_same_tokenizer(name: str, other: str) -> None:
         raise UserError(f"{other} has a different tokenizer from {name}, so their predictions cannot be compared.")
 
 
+def is_instruct(model: ModelSource, tokenizer: Any) -> bool:
+    """Whether the model stops where its template ends a turn. Some base models, such as Qwen's, ship a template too."""
+    if not tokenizer.chat_template:
+        return False
+    stops = [tokenizer.eos_token_id, model.architecture.config.eos_token_id]
+    with blaming(f"Cannot read the chat template or generation config in {model.folder}"):
+        if (path := model.folder / "generation_config.json").exists():
+            stops.append(json.loads(path.read_bytes()).get("eos_token_id"))
+        turns = [{"role": "user", "content": "Hello"}, {"role": "assistant", "content": "RESPONSE"}]
+        closing = tokenizer.apply_chat_template(turns, tokenize=False).rpartition("RESPONSE")[2]
+    ids = {stop for given in stops for stop in (given if isinstance(given, list) else [given])}
+    return not ids.isdisjoint(tokenizer.encode(closing, add_special_tokens=False))
+
+
 def read_architecture(folder: Path, name: str) -> Architecture:
     with blaming(f"Cannot read the config.json of {name}"):
         fields = json.loads((folder / "config.json").read_bytes())
@@ -50,8 +64,9 @@ def read_architecture(folder: Path, name: str) -> Architecture:
             raise UserError(f"{name} is a {family!r} model. Supported: {', '.join(FAMILIES)}.")
         if fields.get("quantization_config"):
             raise UserError(f"{name} is quantized. Prune the original model, and quantize the result.")
-        config = AutoConfig.for_model(**fields)
-        return Architecture(config)
+        architecture = Architecture(AutoConfig.for_model(**fields))
+        _ = architecture.shapes  # building the model is the only full check of its config
+        return architecture
 
 
 def fingerprint(model: ModelSource) -> str:

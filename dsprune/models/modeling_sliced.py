@@ -7,8 +7,12 @@ import copy
 from typing import Any
 
 import torch
+import transformers
 from torch import nn
 from transformers import LlamaForCausalLM, LlamaModel, MistralForCausalLM, MistralModel, Qwen2ForCausalLM, Qwen2Model
+
+if int(transformers.__version__.partition(".")[0]) < 5:
+    raise ImportError("This model needs transformers 5.17 or later. Version 4 would misread its rotary settings.")
 
 
 class OutputBias(nn.Module):

@@ -1,15 +1,16 @@
 """Named tensors in safetensors files, read and written one at a time."""
 
 from collections.abc import Callable, Iterable, Iterator, Mapping
+from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
 import torch
 from safetensors import SafetensorError, safe_open
 from safetensors.torch import save_file
 
-from dsprune.errors import UserError
+from dsprune.errors import UserError, blaming
 
-FILE_BYTES = 2**30  # bounds what a writer holds in memory
+FILE_BYTES = 2**30  # a writer holds two files in memory
 MOMENTS = ("exp_avg", "exp_avg_sq")  # Adam's state, named and shaped like the weights
 
 
@@ -59,15 +60,22 @@ class ComputedTensors(Mapping[str, torch.Tensor]):
 def write_tensors(folder: Path, stem: str, tensors: Iterable[tuple[str, torch.Tensor]]) -> dict[str, str]:
     """Write `stem-00001.safetensors` and onward, and return the file that each name went to."""
     files: dict[str, str] = {}
-    for number, group in enumerate(_file_sized_groups(tensors), 1):
-        path = folder / f"{stem}-{number:05}.safetensors"
-        try:
-            save_file(group, path, metadata={"format": "pt"})
-        except SafetensorError as error:
-            raise UserError(f"Cannot write {path}: {error}") from error
-        files |= dict.fromkeys(group, path.name)
-        group.clear()
+    # A file is written while the next is filled. Ranks fill theirs together, and would otherwise write in turn.
+    with ThreadPoolExecutor(1) as writer:
+        writing = writer.submit(lambda: None)
+        for number, group in enumerate(_file_sized_groups(tensors), 1):
+            path = folder / f"{stem}-{number:05}.safetensors"
+            files |= dict.fromkeys(group, path.name)
+            writing.result()
+            writing = writer.submit(_write_and_release, group, path)
+        writing.result()
     return files
+
+
+def _write_and_release(group: dict[str, torch.Tensor], path: Path) -> None:
+    with blaming(f"Cannot write {path}"):
+        save_file(group, path, metadata={"format": "pt"})
+    group.clear()
 
 
 def _file_sized_groups(tensors: Iterable[tuple[str, torch.Tensor]]) -> Iterator[dict[str, torch.Tensor]]:

@@ -47,6 +47,8 @@ def read_ds_config(path: str | Path | None) -> dict[str, Any]:
         "the optimizer must be Adam or AdamW": str(values.get("optimizer.type", "adam")).lower()
         not in ("adam", "adamw", "fusedadam"),
         f"the scheduler must be one of {', '.join(_DECAYS)}": values.get("scheduler.type", "WarmupLR") not in _DECAYS,
+        "data_types.grad_accum_dtype must be fp32 or bf16": values.get("data_types.grad_accum_dtype", "fp32")
+        not in ("fp32", "bf16"),
         "offload to NVMe is not supported; use cpu": "nvme" in values.values(),
     }
     for cause in filter(refusals.get, refusals):
@@ -111,9 +113,9 @@ def engine_config(settings: Settings, architecture: Architecture, world: World) 
 
 
 def check_engine_config(settings: Settings, architecture: Architecture, world: World) -> None:
-    """Let DeepSpeed judge the user's ZeRO settings now, not after the models are loaded."""
+    """Let DeepSpeed judge the user's settings now, not after the models are loaded."""
     if settings.ds_config:
-        from deepspeed.runtime.zero.config import get_zero_config  # seconds to import, and seldom needed this early
+        from deepspeed import DeepSpeedConfig  # seconds to import, and seldom needed this early
 
         with blaming(settings.ds_config):
-            get_zero_config(engine_config(settings, architecture, world))
+            DeepSpeedConfig(engine_config(settings, architecture, world))

@@ -10,6 +10,7 @@ from pathlib import Path
 import torch
 
 from dsprune.config import DTypeName
+from dsprune.errors import UserError
 
 _M_TRIM_THRESHOLD, _M_MMAP_MAX = -1, -4  # from malloc.h
 
@@ -31,6 +32,12 @@ def memory_bytes(device: torch.device, local_ranks: int) -> int:
     with suppress(OSError, ValueError):
         memory = min(memory, int(Path("/sys/fs/cgroup/memory.max").read_text()))
     return memory // local_ranks
+
+
+def check_fits(parameters: int, dtype: DTypeName, device: torch.device, who_needs: str, advice: str = "") -> None:
+    needed, present = parameters * getattr(torch, dtype).itemsize, memory_bytes(device, 1)
+    if needed > present:
+        raise UserError(f"{who_needs} {needed / 2**30:.1f} GiB on one device, which has {present / 2**30:.1f}.{advice}")
 
 
 def has_compiler() -> bool:

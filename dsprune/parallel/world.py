@@ -74,6 +74,8 @@ def join_world() -> World:
     device = torch.device("cpu")
     if torch.cuda.is_available():
         device = torch.device("cuda", int(os.environ["LOCAL_RANK"]))
+        if local_size > (present := torch.cuda.device_count()) and "LOCAL_SIZE" in os.environ:
+            raise UserError(f"{local_size} ranks were started on a machine with {present} GPUs. Lower --num_gpus.")
         torch.cuda.set_device(device)
     if "OMP_NUM_THREADS" not in os.environ:
         torch.set_num_threads(max(1, min(torch.get_num_threads(), len(os.sched_getaffinity(0))) // local_size))

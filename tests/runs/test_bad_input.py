@@ -54,6 +54,8 @@ CASES = {
     "cut-off tokenizer": (halve("model/tokenizer.json"), "", "tokenizer of"),
     "pickled weights": (lambda: Path("model/model.safetensors").rename("model/pytorch_model.bin"), "", "Pickled"),
     "wrong shapes": (edit_config(intermediate_size=80), "", "config.json implies"),
+    "unknown rope": (edit_config(rope_parameters={"rope_type": "nope"}), "", "config.json"),
+    "too many tokens": (lambda: tiny.model(vocab_size=200).save_pretrained("model"), "", "embeddings for only 200"),
     "quantized model": (edit_config(quantization_config={"bits": 4}), "", "quantized"),
     "missing teacher": (None, "--teacher ./absent", "absent is not a folder"),
     "other tokenizer": (other_tokenizer, "--teacher other", "different tokenizer"),
@@ -95,7 +97,7 @@ def test_one_message_and_nothing_written(here, spoil, words, message, capsys):
 
 def test_two_jobs_cannot_share_a_folder(here, capsys):
     Path("run").mkdir()
-    with Path("run/run.json").open("w") as lock:
+    with Path("run/.dsprune.lock").open("w") as lock:
         fcntl.flock(lock, fcntl.LOCK_EX)
         with pytest.raises(SystemExit, match="1"):
             main(GOOD.split())
@@ -110,9 +112,25 @@ def test_a_replaced_model_is_not_resumed(here, capsys):
     assert "the model has other weights now" in capsys.readouterr().err
 
 
+def test_editing_the_saved_config_is_a_change_of_settings(here, capsys):
+    main(GOOD.split())
+    Path("run/config.yaml").write_text(Path("run/config.yaml").read_text().replace("sparsity: 0.4", "sparsity: 0.6"))
+    with pytest.raises(SystemExit, match="1"):
+        main(["prune", "--config", "run/config.yaml"])
+    assert "sparsity was 0.4 and is now 0.6" in capsys.readouterr().err
+
+
+def test_a_model_beyond_the_memory_is_refused(here, monkeypatch, capsys):
+    monkeypatch.setattr("dsprune.parallel.micro_batch.memory_bytes", lambda *_: 2**19)
+    with pytest.raises(SystemExit, match="1"):
+        main(GOOD.split())
+    assert "GiB a rank" in capsys.readouterr().err
+
+
 def test_a_deepspeed_file_as_transformers_users_write_it(here):
     auto = dict.fromkeys
-    config = auto(["train_batch_size", "train_micro_batch_size_per_gpu", "gradient_clipping"], "auto") | {
+    config = auto(["train_batch_size", "train_micro_batch_size_per_gpu"], "auto") | {
+        "gradient_clipping": 0.5,
         "gradient_accumulation_steps": 2,
         "fp16": {"enabled": "auto", "loss_scale": 0},
         "bf16": {"enabled": "auto"},
@@ -126,6 +144,8 @@ def test_a_deepspeed_file_as_transformers_users_write_it(here):
         "steps_per_print": 2000,
     }
     Path("ds.json").write_text(json.dumps(config), encoding="utf-8-sig")
-    main(f"{GOOD} --batch-tokens 256 --ds-config ds.json".split())
+    for _ in "run", "resume":
+        Path("run/summary.json").unlink(missing_ok=True)
+        main(f"{GOOD} --batch-tokens 256 --ds-config ds.json".split())
     saved = Path("run/config.yaml").read_text()
-    assert all(line in saved for line in ("micro_batch: 2", "lr: 0.0007", "lr_decay: none"))
+    assert all(line in saved for line in ("micro_batch: 2", "lr: 0.0007", "lr_decay: none", "clip: 0.5"))

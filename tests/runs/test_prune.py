@@ -2,6 +2,7 @@
 
 import json
 import shutil
+import weakref
 
 import pytest
 import torch
@@ -87,7 +88,12 @@ def test_gates_choose_better_than_chance_and_recovery_helps(run, trained):
 
 def test_checkpoints_hold_no_pickles_and_name_the_original_units(run, trained):
     folders = sorted((run / "checkpoints").iterdir())
-    assert [folder.name.split("-", 2)[2:] for folder in folders] == [["prune-end"], [], [], ["recover-end"]]
+    assert [folder.name.split("-", 2)[2:] for folder in folders] == [["milestone"]] * 2 + [
+        ["prune-end"],
+        [],
+        [],
+        ["recover-end"],
+    ]
     assert {path.suffix for path in (run / "checkpoints").glob("*/*")} == {".json", ".safetensors", ".jinja"}
     final, dense = Checkpoint.open(folders[-1]).student, open_model(str(trained))
     mask = torch.zeros(Units(dense.architecture).count, dtype=torch.bool).index_fill(0, final.unit_ids, True)
@@ -126,7 +132,7 @@ def test_a_dropped_setting_is_a_difference_too(run, command, capsys):
 
 def test_a_damaged_checkpoint_falls_back_and_ends_bit_identical(run, command, tmp_path, capsys):
     copy = shutil.copytree(run, tmp_path / "copy", ignore=shutil.ignore_patterns("model", "summary.json"))
-    for folder in sorted((copy / "checkpoints").iterdir())[1:]:
+    for folder in sorted((copy / "checkpoints").iterdir())[3:]:
         with next(folder.glob("exp_avg-*")).open("r+b") as file:
             file.seek(-4, 2)
             file.write(b"oops")
@@ -182,12 +188,36 @@ def test_a_large_fixed_norm_cuts_as_soon_as_the_target_is_met(trained, text, tmp
     assert "undecided" in summary["warning"]
 
 
-@pytest.mark.parametrize("family", tiny.FAMILIES)
-@pytest.mark.parametrize("template", [None, tiny.CHAT_TEMPLATE])
-def test_with_no_data_the_model_writes_its_own(family, template, tmp_path):
-    folder = tiny.save(tiny.model(family), tmp_path / "model", tiny.tokenizer(template))
+def test_gates_that_cannot_close_in_time_are_reported(trained, text, tmp_path):
+    summary = dsprune.prune(trained, data=text, out=tmp_path, digs={"gate_lr": 1e-3}, milestones=0.01, **SHORT)
+    assert "too few steps" in summary["warning"]
+    assert block_weights(load(tmp_path / "milestones/1")) / block_weights(load(trained)) == pytest.approx(
+        0.99, abs=0.005
+    )
+
+
+def test_the_dense_engine_is_freed_before_recovery(trained, text, tmp_path, monkeypatch):
+    step, students = Trainer.step, weakref.WeakSet()
+
+    def counting(trainer, *args):
+        students.add(trainer.student)
+        assert len(students) == 1
+        return step(trainer, *args)
+
+    monkeypatch.setattr(Trainer, "step", counting)
+    dsprune.prune(trained, data=text, out=tmp_path, **SHORT)
+
+
+@pytest.mark.parametrize(
+    ("family", "template", "instruct"),
+    [("llama", None, False), ("mistral", tiny.CHAT_TEMPLATE, True), ("qwen2", tiny.CHAT_TEMPLATE, False)],
+)
+def test_with_no_data_the_model_writes_its_own(family, template, instruct, tmp_path):
+    folder = tiny.save(
+        tiny.model(family, eos_token_id=[1, 3] if instruct else 1), tmp_path / "model", tiny.tokenizer(template)
+    )
     summary = dsprune.prune(folder, out=tmp_path / "run", **SHORT)
-    assert Corpus(tmp_path / "run" / "data").has_conversations == bool(template)
+    assert Corpus(tmp_path / "run" / "data").has_conversations == instruct
     assert 1 - block_weights(load(tmp_path / "run/model")) / block_weights(load(folder)) == pytest.approx(
         0.4, abs=0.005
     )

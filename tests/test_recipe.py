@@ -1,0 +1,48 @@
+import pytest
+from transformers import Qwen2Config
+
+from dsprune import recipe
+from dsprune.config import parse_settings
+from dsprune.models.architecture import Architecture
+from tests import launch
+from tools import settings_page
+
+# The language model of Qwen2.5-VL-3B.
+PUBLISHED = Qwen2Config(
+    hidden_size=2048, intermediate_size=11008, num_hidden_layers=36, num_attention_heads=16, num_key_value_heads=2
+)
+
+
+def resolved(tokens, ranks=1, other_teacher=False, **given):
+    model = Architecture(PUBLISHED)
+    settings = parse_settings({"model": "m", "out": "o", "sparsity": 0.33, "tokens": tokens, **given})
+    settings = recipe.with_sizes(settings, model)
+    settings = settings.with_defaults({"seq_len": recipe.default_seq_len(settings, model, conversations=False)})
+    settings = recipe.with_batch(settings, ranks)
+    return recipe.with_schedule(settings, model, settings.batch_tokens, other_teacher)
+
+
+def test_the_rules_meet_the_published_recipe_at_its_scale():
+    settings = resolved("134B", ranks=256, other_teacher=True)
+    assert (settings.train.lr, settings.digs.gate_lr, settings.train.dense_steps) == (1e-4, 1e-2, 1000)
+    assert (settings.digs.initial_logit, settings.digs.noise, settings.train.freeze_embeddings) == (5, 1, False)
+    assert settings.digs.prune_share == pytest.approx(114 / 134, abs=0.005)
+
+
+@pytest.mark.parametrize("tokens", ["6k", "250k", "30M", "1T"])
+@pytest.mark.parametrize("other_teacher", [False, True])
+def test_every_budget_gets_a_usable_schedule(tokens, other_teacher):
+    settings = resolved(tokens, ranks=3, other_teacher=other_teacher)
+    assert settings.tokens // settings.batch_tokens >= recipe.MIN_STEPS
+    assert bool(settings.train.dense_steps) == other_teacher
+    assert tokens == "6k" or settings.batch_tokens // settings.seq_len % 3 == 0
+
+
+def test_what_the_user_sets_is_kept():
+    settings = resolved("1.5M", **{"train.lr": "3e-5", "digs.prune_share": 0.9, "batch_tokens": "4096"})
+    assert (settings.tokens, settings.train.lr, settings.digs.prune_share) == (1_500_000, 3e-5, 0.9)
+    assert settings.batch_tokens == 4096
+
+
+def test_the_settings_page_is_current():
+    assert (launch.ROOT / "docs/settings.md").read_text() == settings_page.page()
