@@ -1,5 +1,6 @@
 """Starting real ranks."""
 
+import os
 import socket
 import subprocess
 import sys
@@ -7,6 +8,9 @@ from pathlib import Path
 
 ROOT = Path(__file__).parents[1]
 BIN = Path(sys.executable).parent
+ON_CPU = os.environ | {"CUDA_VISIBLE_DEVICES": "", "DS_ACCELERATOR": "cpu"}
+# Nothing stays gathered, so a parameter that is used without being fetched fails.
+STRICT = {"stage3_param_persistence_threshold": 0, "stage3_max_reuse_distance": 0}
 
 
 def free_port():

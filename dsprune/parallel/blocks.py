@@ -6,6 +6,7 @@ from functools import partial
 from typing import Any
 
 import torch
+import torch._functorch.config
 from torch import Tensor, nn
 from torch.utils.checkpoint import checkpoint
 from transformers import AttentionInterface, AttentionMaskInterface
@@ -51,13 +52,25 @@ def compile_blocks(blocks: nn.ModuleList, passes: float, device: torch.device, p
     for shapes, group in alike.items():
         if repays_compiling(2 * passes * len(group) * sum(shape.numel() for shape in shapes), device, policy):
             for block in group:
-                block.forward = compiled(block.forward)  # type: ignore[method-assign]
+                block.forward = _compiled(block.forward)  # type: ignore[method-assign]
 
 
-def compiled(function: Callable[..., Any]) -> Callable[..., Any]:
+def _compiled(forward: Callable[..., Any]) -> Callable[..., Any]:
     # Every shape gets its own graph, since graphs over symbolic head counts run slower than none.
     torch._dynamo.config.recompile_limit = torch._dynamo.config.accumulated_recompile_limit = 1024
-    return torch.compile(function, dynamic=False)
+    # Saving a transposed view of a weight for the backward pass would keep it gathered until then.
+    torch._functorch.config.recompute_views = True
+    graph = torch.compile(forward, dynamic=False)
+
+    def run(*args: Any, **kwargs: Any) -> Any:
+        # ZeRO-3 replaces `linear` for that same purpose, with a function that breaks the graph in torch 2.11.
+        replacement, nn.functional.linear = nn.functional.linear, torch._C._nn.linear
+        try:
+            return graph(*args, **kwargs)
+        finally:
+            nn.functional.linear = replacement
+
+    return run
 
 
 def recompute_blocks(blocks: nn.ModuleList) -> None:

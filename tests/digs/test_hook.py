@@ -1,12 +1,10 @@
-import os
 import re
 import sys
 
 import pytest
 
 from tests import launch
-
-ON_CPU = os.environ | {"CUDA_VISIBLE_DEVICES": "", "DS_ACCELERATOR": "cpu"}
+from tests.launch import ON_CPU
 
 
 def test_the_hook_equals_two_backward_passes_on_one_rank():

@@ -1,7 +1,6 @@
 """Whole runs on real ranks, compared with each other and with plain torch."""
 
 import json
-import os
 import shutil
 import sys
 
@@ -14,13 +13,11 @@ from transformers import AutoModelForCausalLM
 from dsprune.data import Corpus
 from dsprune.distill.checkpoint import Checkpoint
 from tests import launch, tiny
+from tests.launch import ON_CPU, STRICT
 from tests.runs.reading import scalars
 
-ON_CPU = os.environ | {"CUDA_VISIBLE_DEVICES": "", "DS_ACCELERATOR": "cpu"}
 DENSE_STEPS, ROWS, LENGTH, LR, CLIP = 4, 6, 128, 1e-3, 0.5
 BETAS = (0.9, 0.95)
-# Nothing stays gathered, so a parameter that is used without being fetched fails.
-STRICT = {"stage3_param_persistence_threshold": 0, "stage3_max_reuse_distance": 0}
 
 
 @pytest.fixture(scope="module")

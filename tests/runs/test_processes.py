@@ -19,11 +19,11 @@ def prune(trained, text, out, *more):
 
 
 def test_every_rank_fails_and_one_speaks(trained, text, tmp_path):
-    shared = os.environ | {"WORLD_SIZE": "2", "MASTER_ADDR": "127.0.0.1", "MASTER_PORT": str(launch.free_port())}
+    shared = launch.ON_CPU | {"WORLD_SIZE": "2", "MASTER_ADDR": "127.0.0.1", "MASTER_PORT": str(launch.free_port())}
     ranks = [
         subprocess.Popen(
             [sys.executable, "-m", "dsprune", *prune(trained, text, tmp_path / "run", "--field", "body")],
-            env=shared | {"RANK": rank, "LOCAL_RANK": rank, "CUDA_VISIBLE_DEVICES": ""},
+            env=shared | {"RANK": rank, "LOCAL_RANK": rank},
             stderr=subprocess.PIPE,
             text=True,
         )
@@ -39,8 +39,8 @@ def test_every_rank_fails_and_one_speaks(trained, text, tmp_path):
 
 def test_two_ranks_listen_on_loopback_save_on_sigterm_and_resume_as_one(trained, text, tmp_path):
     words = prune(trained, text, tmp_path / "run", "--checkpoint-every", "3")
-    environment = os.environ | {"GPUS": "2", "MASTER_PORT": str(launch.free_port())}
-    environment |= {"PATH": f"{launch.BIN}:{os.environ['PATH']}", "CUDA_VISIBLE_DEVICES": "", "DS_ACCELERATOR": "cpu"}
+    environment = launch.ON_CPU | {"GPUS": "2", "MASTER_PORT": str(launch.free_port())}
+    environment |= {"PATH": f"{launch.BIN}:{os.environ['PATH']}"}
     with (tmp_path / "log").open("w") as log:
         job = psutil.Popen([launch.ROOT / "launchers/local.sh", *words], env=environment, stdout=log, stderr=log)
     while not any((tmp_path / "run").glob("checkpoints/step-*")):

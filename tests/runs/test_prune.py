@@ -20,6 +20,7 @@ from dsprune.units.layout import Units
 from dsprune.units.selector import select
 from dsprune.units.slicing import slice_model
 from tests import tiny
+from tests.launch import STRICT
 from tests.runs.reading import scalars, snapshot
 
 SHORT = {"sparsity": 0.4, "tokens": 24 * 256, "seq_len": 64, "batch_tokens": 256}
@@ -241,11 +242,13 @@ def test_data_that_runs_out_starts_a_counted_epoch(trained, tmp_path):
 @pytest.mark.parametrize("recompute", [False, True])
 def test_compiled_blocks_train_as_eager_ones_do(text, tmp_path, recompute):
     folder = tiny.save(tiny.model(num_hidden_layers=1), tmp_path / "model")
+    (tmp_path / "ds.json").write_text(json.dumps({"zero_optimization": STRICT}))
+    options = SHORT | {"data": text, "dtype": "float32", "ds_config": tmp_path / "ds.json"}
     torch._dynamo.reset()
     graphs = torch._dynamo.utils.counters["stats"]["unique_graphs"]
     for policy in "never", "always":
         runtime = {"compile": policy, "recompute": recompute}
-        dsprune.prune(folder, data=text, out=tmp_path / policy, dtype="float32", runtime=runtime, **SHORT)
+        dsprune.prune(folder, out=tmp_path / policy, runtime=runtime, **options)
     # The teacher's block, the gated one, the sliced one and the loss.
     assert torch._dynamo.utils.counters["stats"]["unique_graphs"] - graphs == 4
     assert scalars(tmp_path / "always")["train/loss"] == pytest.approx(
