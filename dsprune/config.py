@@ -79,6 +79,12 @@ class DigsSettings(Section):
     initial_logit: float = _by_rule("Where the logits start.")
 
 
+class CoCurveSettings(Section):
+    rounds: Count = _by_rule("Parts in which the cut is made, each after a new measurement.")
+    curvature_tokens: Count = _by_rule("Tokens for each measurement, and for each refit but the last.")
+    refit_tokens: Count = _by_rule("Tokens for the last refit, and for those of milestones.")
+
+
 class RuntimeSettings(Section):
     compile: Literal["auto", "always", "never"] = Field("auto", description="`auto` compiles what repays the wait.")
     recompute: bool = _by_rule("Activation checkpointing.")
@@ -90,8 +96,10 @@ class Settings(Section):
     model: Location = Field(description="A model folder, or a name on the Hugging Face Hub.")
     out: Location = Field(description="The run's folder.")
     sparsity: Share = Field(description="Share of the attention and FFN weights to remove, such as 0.3.")
-    tokens: Count = Field(description="All the training tokens that the run may spend, such as 250k or 100B.")
-    method: Literal["auto", "digs"] = Field("auto", description="`auto` is the best method for the budget.")
+    tokens: Annotated[int, BeforeValidator(parse_count), Field(ge=0)] = Field(
+        0, description="All the training tokens that the run may spend, such as 250k or 100B."
+    )
+    method: Literal["cocurve", "digs"] = _by_rule("`cocurve`, `digs`, or `auto` to choose by the budget.")
     data: Annotated[list[Location], BeforeValidator(_listed)] = Field(
         [], description="Files, folders or patterns. Without any, the model writes its own text."
     )
@@ -112,6 +120,7 @@ class Settings(Section):
     align: Count = _by_rule("FFN widths are multiples of this.")
     train: TrainSettings = Field(default_factory=lambda: TrainSettings.model_validate({}))
     digs: DigsSettings = Field(default_factory=lambda: DigsSettings.model_validate({}))
+    cocurve: CoCurveSettings = Field(default_factory=lambda: CoCurveSettings.model_validate({}))
     runtime: RuntimeSettings = Field(default_factory=lambda: RuntimeSettings.model_validate({}))
 
     @model_validator(mode="after")
@@ -157,13 +166,13 @@ def flatten(tree: Mapping[str, Any], prefix: str = "") -> Iterator[tuple[str, An
 
 
 def parse_settings(values: Mapping[str, Any]) -> Settings:
-    """Check settings given by nested or dotted keys. None stands for the default."""
+    """Check settings given by nested or dotted keys. None stands for the default, and "auto" for a rule's choice."""
     known = schema()
     tree: dict[str, Any] = {}
     for key, value in flatten(values):
         if key not in known:
             raise UserError(f"There is no setting named {key}.{_suggestion(key, known)}")
-        if value is not None:
+        if value is not None and not (value == "auto" and known[key].json_schema_extra):
             section, _, name = key.rpartition(".")
             (tree.setdefault(section, {}) if section else tree)[name] = value
     try:

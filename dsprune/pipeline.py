@@ -1,22 +1,30 @@
 """`prune`: from settings to a sliced model."""
 
 import time
-from contextlib import ExitStack, closing
+from contextlib import ExitStack
+from dataclasses import asdict
 from pathlib import Path
 from typing import Any
 
+from dsprune.cocurve.rounds import CoCurve, calibration_tokens
 from dsprune.config import Settings, parse_settings
 from dsprune.console import say
-from dsprune.digs.schedule import Schedule
-from dsprune.distill.checkpoint import CheckpointStore
-from dsprune.distill.loop import Loop, Progress
-from dsprune.distill.monitor import Monitor
+from dsprune.distill.checkpoint import StudentState
 from dsprune.export.hf import export_hf
 from dsprune.parallel.hardware import reuse_freed_memory
 from dsprune.parallel.world import World, join_world
 from dsprune.preparation import Job, prepare
 from dsprune.report import summary
 from dsprune.run_folder import RunFolder
+
+_NO_TRAINING: dict[str, Any] = {
+    "calibration_tokens": 0,
+    "tokens": 0,
+    "tokens_per_second": None,
+    "trainable_parameters": 0,
+    "embeddings_frozen": True,
+    "resumed_from_step": None,
+}
 
 
 def prune(model: str | Path, **settings: Any) -> dict[str, Any]:
@@ -37,39 +45,27 @@ def prune_with(settings: Settings) -> dict[str, Any]:
         job = prepare(settings, run, world)
         if not (result := world.on_main(run.read_summary)):
             world.on_main(lambda: run.begin(job.settings, job.data_fingerprint))
-            result = _train(job, run, world) | {"total_seconds": time.perf_counter() - started}
+            result = _run(job, run, world) | {"total_seconds": time.perf_counter() - started}
             world.on_main(lambda: run.write_summary(result))
     say(summary.describe_result(result, run.model))
     return result
 
 
-def _train(job: Job, run: RunFolder, world: World) -> dict[str, Any]:
+def _run(job: Job, run: RunFolder, world: World) -> dict[str, Any]:
     settings = job.settings
-    say(summary.describe_plan(settings, job.student.architecture, job.stream, job.tokens_per_step, world))
-    store = CheckpointStore(run.checkpoints, world, settings.runtime.keep_checkpoints)
-    resumed = store.latest()
-    progress = Progress(**resumed.state["progress"]) if resumed else Progress()
-    first_step = progress.step
-    if resumed:
-        say(f"Resuming from step {first_step}.")
-    with closing(Monitor(run.tensorboard, first_step, progress.tokens, settings.tokens, world.is_main)) as monitor:
-        loop = Loop(world, settings, job.stream, job.held_out, store, monitor, progress)
-        milestones = {sparsity: run.milestone(sparsity) for sparsity in settings.milestones}
-        with loop.saving_on_signals():
-            pruned = (
-                Schedule(loop, job.teacher, job.tokens_per_step, milestones).run(job.student, resumed).student.model
-            )
-    world.on_main(lambda: None if run.model.exists() else export_hf(pruned, run.model))
-    return {
-        **summary.sizes(job.student.architecture, pruned.architecture),
-        **progress.findings,
-        "teacher": settings.teacher or settings.model,
-        "tokens": progress.tokens,
-        "steps": progress.step,
-        "epochs": progress.row / job.stream.rows_per_epoch,
-        "tokens_per_second": progress.timed_tokens / progress.timed_seconds,
-        "first_step_seconds": loop.first_step_seconds,
-        "trainable_parameters": summary.trainable_parameters(job.student.architecture, settings),
-        "embeddings_frozen": settings.train.freeze_embeddings,
-        "resumed_from_step": first_step if resumed else None,
-    }
+    say(summary.describe_plan(settings, job.student.architecture, job.stream, world))
+    student, figures = StudentState.fresh(job.student), dict(_NO_TRAINING)
+    if settings.method == "cocurve":
+        cocurve = CoCurve(world, settings, job.student, job.stream)
+        student = cocurve.run(run.rounds, run.milestones(settings.milestones))
+        figures["calibration_tokens"] = calibration_tokens(settings, job.stream)
+        if not settings.tokens:
+            figures |= asdict(cocurve.validate(student.model, job.teacher, job.held_out))
+    if settings.tokens:
+        from dsprune.training import train  # DeepSpeed is imported only by runs that use it
+
+        student, trained = train(student, job, run, world)
+        figures |= trained
+    world.on_main(lambda: None if run.model.exists() else export_hf(student.model, run.model))
+    sizes = summary.sizes(job.student.architecture, student.model.architecture)
+    return {"method": settings.method, "teacher": settings.teacher or settings.model, **sizes, **figures}

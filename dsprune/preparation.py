@@ -32,7 +32,7 @@ class Job:
 
     @property
     def tokens_per_step(self) -> float:
-        return _tokens_per_step(self.settings, self.stream)
+        return self.stream.tokens_in(self.settings.batch_tokens // self.settings.seq_len)
 
 
 def prepare(settings: Settings, run: RunFolder, world: World) -> Job:
@@ -60,7 +60,10 @@ def prepare(settings: Settings, run: RunFolder, world: World) -> Job:
         seq_len = recipe.default_seq_len(settings, student.architecture, conversations)
         adopted = adopt_ds_config(settings, seq_len, world.size)
         dtype = world.on_main(lambda: fast_dtype(world.device))
-        batched = recipe.with_batch(adopted.with_defaults({"seq_len": seq_len, "dtype": dtype}), world.size)
+        sized = adopted.with_defaults({"seq_len": seq_len, "dtype": dtype})
+        if not sized.tokens:
+            return sized
+        batched = recipe.with_batch(sized, world.size)
         fitted = batched.with_defaults(fit_micro_batch(batched, student.architecture, teacher.architecture, world))
         check_engine_config(fitted, student.architecture, world)
         return fitted
@@ -71,17 +74,21 @@ def prepare(settings: Settings, run: RunFolder, world: World) -> Job:
         if not is_instruct(student, tokenizer):
             tokenizer.chat_template = None
         early = settled(conversations=bool(tokenizer.chat_template))
-        recipe.with_schedule(early, student.architecture, early.batch_tokens, other_teacher)
+        if early.tokens:  # refuse too few before writing any
+            recipe.with_schedule(early, student.architecture, early.batch_tokens, other_teacher)
         # Named by all that it depends on, so that no other change of settings throws it away.
         name = f"{prints['model'][:8]}-{early.seed}-{early.seq_len}-{early.dtype}-{early.train.own_text_tokens}"
         _write_own_text(student, tokenizer, early, run.own_text / name, world)
         sources = [str(run.own_text / name)]
-    world.on_main(lambda: data.prepare(sources, tokenizer, run.data, field=settings.field, tokens=settings.tokens))
+    needed = settings.tokens + (settings.cocurve.refit_tokens or 0)
+    world.on_main(lambda: data.prepare(sources, tokenizer, run.data, field=settings.field, tokens=needed))
     corpus = data.Corpus(run.data)
     settings = settled(corpus.has_conversations)
     stream = corpus.stream(settings.seq_len, settings.seed)
     held_out = corpus.held_out(settings.seq_len, settings.train.validation_tokens)
-    settings = recipe.with_schedule(settings, student.architecture, _tokens_per_step(settings, stream), other_teacher)
+    if settings.tokens:
+        per_step = stream.tokens_in(settings.batch_tokens // settings.seq_len)
+        settings = recipe.with_schedule(settings, student.architecture, per_step, other_teacher)
     return Job(settings, student, teacher, corpus.fingerprint, stream, held_out)
 
 
@@ -92,10 +99,6 @@ def _with_absolute_paths(settings: Settings) -> Settings:
         if given.get(key) and Path(given[key]).exists():
             given[key] = str(Path(given[key]).resolve())
     return parse_settings(given | {"data": [str(Path(source).expanduser().absolute()) for source in settings.data]})
-
-
-def _tokens_per_step(settings: Settings, stream: data.Stream) -> float:
-    return settings.batch_tokens // settings.seq_len * stream.tokens_per_epoch / stream.rows_per_epoch
 
 
 def _write_own_text(source: ModelSource, tokenizer: Any, settings: Settings, folder: Path, world: World) -> None:

@@ -10,27 +10,56 @@ from dsprune.models.architecture import Architecture
 
 N = TypeVar("N", int, float)
 MIN_STEPS, MIN_PRUNING_STEPS = 20, 8
+MOST_TOKENS_FOR_COCURVE = 10_000_000
 
 
 def default_seq_len(settings: Settings, student: Architecture, conversations: bool) -> int:
     longest = student.config.max_position_embeddings
     if settings.seq_len and settings.seq_len > longest:
         raise UserError(f"--seq-len {settings.seq_len} is beyond the {longest} positions that {settings.model} has.")
-    by_budget = _clamp(_batch_tokens(settings.tokens) // 8, 512 if conversations else 256, 2048)
+    by_budget = _clamp(_batch_tokens(settings.tokens or 1) // 8, 512 if conversations else 256, 2048)
     return settings.seq_len or min(by_budget, longest, settings.batch_tokens or longest)
 
 
 def with_sizes(settings: Settings, student: Architecture) -> Settings:
     """What is settled before the data is read."""
-    widest = max(layer.ffn for layer in student.layers)
+    settings = _with_method(settings)
+    widest = max(1, *(layer.ffn for layer in student.layers))
+    own_text = min(settings.tokens, 20_000_000)
+    if settings.method == "cocurve":
+        refit_tokens = min(2 ** round(math.log2(40 * widest)), 2**18)
+        settings = settings.with_defaults(
+            {
+                "cocurve.rounds": math.ceil(round(settings.sparsity / 0.1, 6)),
+                "cocurve.curvature_tokens": max(refit_tokens // 8, 1024),
+                "cocurve.refit_tokens": max(refit_tokens, 1024),
+            }
+        )
+        own_text = max(own_text, settings.cocurve.refit_tokens * 9 // 10)
     return settings.with_defaults(
         {
             "align": _clamp(2 ** (widest // 48).bit_length() // 2, 1, 128),
             "train.freeze_embeddings": settings.tokens < 1000 * student.config.vocab_size,
-            "train.own_text_tokens": min(settings.tokens, 20_000_000),
+            "train.own_text_tokens": own_text,
             "train.validation_tokens": _clamp(settings.tokens // 32, 8192, 2**20),
         }
     )
+
+
+def _with_method(settings: Settings) -> Settings:
+    """Settings of a method ask for that method, and are never silently ignored."""
+    given = {key.partition(".")[0] for key in settings.given()}
+    wants_gates = "digs" in given or settings.train.dense_steps
+    small = settings.tokens <= MOST_TOKENS_FOR_COCURVE or "cocurve" in given
+    settings = settings.with_defaults({"method": "cocurve" if small and not wants_gates else "digs"})
+    if settings.method == "digs" and not settings.tokens:
+        raise UserError("DIGS trains, so it needs a budget, such as --tokens 250k.")
+    if wants_gates if settings.method == "cocurve" else "cocurve" in given:
+        others = "digs.* and train.dense_steps" if settings.method == "cocurve" else "cocurve.*"
+        raise UserError(f"The settings {others} do not apply to --method {settings.method}.")
+    if settings.teacher and not settings.tokens:
+        raise UserError("--teacher is for training, so it needs a budget, such as --tokens 250k.")
+    return settings
 
 
 def with_batch(settings: Settings, ranks: int) -> Settings:
@@ -45,11 +74,12 @@ def with_batch(settings: Settings, ranks: int) -> Settings:
 
 
 def with_schedule(settings: Settings, student: Architecture, tokens_per_step: float, other_teacher: bool) -> Settings:
+    """What depends on the number of steps."""
     steps = int(settings.tokens / tokens_per_step)
     if steps < MIN_STEPS:
         raise UserError(
             f"--tokens {short(settings.tokens)} is too few: it makes {steps} steps of {tokens_per_step:,.0f} tokens, "
-            f"and the gates need {MIN_STEPS}. Give at least {math.ceil(MIN_STEPS * tokens_per_step)}, or lower "
+            f"and training needs {MIN_STEPS}. Give at least {math.ceil(MIN_STEPS * tokens_per_step)}, or lower "
             "--batch-tokens and --seq-len."
         )
     scale = _clamp(math.log10(steps / 100) / 2, 0, 1)  # 0 at 100 steps, 1 from the published runs' 10,000
@@ -58,12 +88,20 @@ def with_schedule(settings: Settings, student: Architecture, tokens_per_step: fl
             "train.lr": _rounded(min(1e-4 * 2048 / student.hidden_size, 2e-3)),
             "train.betas": [_rounded(0.8 + 0.1 * scale), 0.95],
             "train.warmup_steps": _clamp(steps // 25, 1, 1000),
-            "train.dense_steps": min(steps // 10, 1000) if other_teacher else 0,
-            "digs.noise": _rounded(0.3 + 0.7 * scale),
-            "digs.initial_logit": _rounded(3 + 2 * scale),
             "runtime.validate_every": max(
                 math.ceil(12 * settings.train.validation_tokens / tokens_per_step), steps // 100
             ),
+        }
+    )
+    return _with_gates(settings, steps, scale, other_teacher) if settings.method == "digs" else settings
+
+
+def _with_gates(settings: Settings, steps: int, scale: float, other_teacher: bool) -> Settings:
+    settings = settings.with_defaults(
+        {
+            "train.dense_steps": min(steps // 10, 1000) if other_teacher else 0,
+            "digs.noise": _rounded(0.3 + 0.7 * scale),
+            "digs.initial_logit": _rounded(3 + 2 * scale),
         }
     )
     dense_share = min(settings.train.dense_steps / steps, 0.9)

@@ -22,12 +22,12 @@ class RunFolder:
     def __init__(self, path: Path) -> None:
         self.path = path
         self.marker, self.config, self.summary = path / "run.json", path / "config.yaml", path / "summary.json"
-        self.data, self.own_text = path / "data", path / "own-text"
+        self.data, self.own_text, self.rounds = path / "data", path / "own-text", path / "cocurve"
         self.checkpoints, self.tensorboard, self.model = path / "checkpoints", path / "tensorboard", path / "model"
         self._lock = path / ".dsprune.lock"
 
-    def milestone(self, sparsity: float) -> Path:
-        return self.path / "milestones" / f"{100 * sparsity:g}"
+    def milestones(self, sparsities: list[float]) -> dict[float, Path]:
+        return {sparsity: self.path / "milestones" / f"{100 * sparsity:g}" for sparsity in sparsities}
 
     def begun_with(self) -> dict[str, Any] | None:
         """The resolved settings, once training has begun. config.yaml is the user's copy, and is never read back."""

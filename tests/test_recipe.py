@@ -15,7 +15,7 @@ PUBLISHED = Qwen2Config(
 
 def resolved(tokens, ranks=1, other_teacher=False, **given):
     model = Architecture(PUBLISHED)
-    settings = parse_settings({"model": "m", "out": "o", "sparsity": 0.33, "tokens": tokens, **given})
+    settings = parse_settings({"model": "m", "out": "o", "sparsity": 0.33, "tokens": tokens, "method": "digs"} | given)
     settings = recipe.with_sizes(settings, model)
     settings = settings.with_defaults({"seq_len": recipe.default_seq_len(settings, model, conversations=False)})
     settings = recipe.with_batch(settings, ranks)

@@ -46,6 +46,10 @@ class Stream:
             if count:
                 self.notes.append(f"{count:,} of {self.chat.total:,} conversations are {fate} (--seq-len)")
 
+    def tokens_in(self, rows: int) -> float:
+        """On average, without padding."""
+        return rows * self.tokens_per_epoch / self.rows_per_epoch
+
     def read(self, rows: Sequence[int]) -> Batch:
         """Any rows. Row r belongs to epoch r // rows_per_epoch."""
         shape = (len(rows), self.seq_len)

@@ -1,6 +1,6 @@
-"""The stages of a DIGS run: dense warm-up, pruning, the cut, and recovery of the sliced student."""
+"""The stages of a DIGS run: dense warm-up, pruning and the cut."""
 
-from dataclasses import asdict, dataclass
+from dataclasses import dataclass
 from pathlib import Path
 
 from dsprune.console import say
@@ -23,13 +23,13 @@ class Schedule:
     tokens_per_step: float
     milestones: dict[float, Path]
 
-    def run(self, student: ModelSource, checkpoint: Checkpoint | None) -> Checkpoint:
-        """Carry on from the checkpoint, if there is one, and return the last."""
-        progress = self.loop.progress
-        if progress.stage in ("dense", "prune"):
-            checkpoint = self._prune(checkpoint.student if checkpoint else StudentState.fresh(student), checkpoint)
-        assert checkpoint is not None
-        return checkpoint if progress.stage == "done" else self._recover(checkpoint)
+    def run(self, student: StudentState, checkpoint: Checkpoint | None) -> StudentState:
+        """Carry on from the checkpoint, if there is one, and return the sliced student."""
+        loop, settings = self.loop, self.loop.settings
+        last = checkpoint if checkpoint and loop.progress.stage == "cut" else self._prune(student, checkpoint)
+        self._export_milestones(last, self._missing_milestones(up_to=1))
+        with loop.timed():
+            return last.student.sliced(*loop.world.on_main(lambda: cut(last, settings.sparsity, settings.align)))
 
     def _prune(self, start: StudentState, resumed: Checkpoint | None) -> Checkpoint:
         loop, settings, progress = self.loop, self.loop.settings, self.loop.progress
@@ -62,26 +62,6 @@ class Schedule:
             learner.prepare_cut(settings.sparsity, lambda: loop.recent_kl(trainer))
             checkpoint = loop.save(trainer, learner, keep_as="prune-end")
             trainer.close()
-        return checkpoint
-
-    def _recover(self, checkpoint: Checkpoint) -> Checkpoint:
-        loop, settings, progress = self.loop, self.loop.settings, self.loop.progress
-        start = checkpoint.student
-        if progress.stage == "cut":
-            self._export_milestones(checkpoint, self._missing_milestones(up_to=1))
-        with loop.timed():
-            if progress.stage == "cut":
-                start = start.sliced(*loop.world.on_main(lambda: cut(checkpoint, settings.sparsity, settings.align)))
-            trainer = Trainer(loop.world, settings, start, self.teacher, settings.tokens - progress.tokens)
-        if progress.stage == "cut":
-            progress.findings["kl_after_cut"] = loop.validate(trainer).kl
-            progress.enter("recover")
-        while loop.step(trainer):
-            pass
-        progress.findings |= asdict(loop.validate(trainer))
-        progress.enter("done")
-        checkpoint = loop.save(trainer, keep_as="recover-end")
-        trainer.close()
         return checkpoint
 
     def _missing_milestones(self, up_to: float) -> list[float]:

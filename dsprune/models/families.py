@@ -31,6 +31,11 @@ class Family:
     outputs: Mapping[str, Space] = field(
         default_factory=lambda: {"self_attn.o_proj": Space.QUERY, "mlp.down_proj": Space.FFN}
     )
+    # The norm before each sublayer.
+    norms: Mapping[Space, str] = field(
+        default_factory=lambda: {Space.QUERY: "input_layernorm", Space.FFN: "post_attention_layernorm"}
+    )
+    final_norm: str = "model.norm"
 
     def matrices(self, space: Space) -> int:
         return [*self.inputs.values(), *self.outputs.values()].count(space)

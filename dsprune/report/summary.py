@@ -27,27 +27,48 @@ def sizes(dense: Architecture, pruned: Architecture) -> dict[str, Any]:
     }
 
 
-def describe_plan(settings: Settings, dense: Architecture, stream: Stream, tokens_per_step: float, world: World) -> str:
-    train, digs = settings.train, settings.digs
+def describe_plan(settings: Settings, dense: Architecture, stream: Stream, world: World) -> str:
     remaining = dense.parameters - settings.sparsity * Units(dense).total_cost
-    steps = int(settings.tokens / tokens_per_step)
-    cut_step = min(int(digs.prune_share * settings.tokens / tokens_per_step) + 1, steps)
     rows = {
         "size": f"{short(dense.parameters)} → about {short(remaining)} parameters "
         f"({settings.sparsity:.1%} of the attention and FFN weights go; FFN widths in multiples of {settings.align})",
+        "layout": f"{world.size} × {world.device.type}, {settings.dtype}",
+    }
+    if settings.method == "cocurve":
+        cocurve = settings.cocurve
+        rows["calibration"] = (
+            f"{cocurve.rounds} rounds of curvature on {short(cocurve.curvature_tokens)} tokens, a last refit on "
+            f"{short(cocurve.refit_tokens)}, in sequences of {settings.seq_len:,}"
+        )
+    if settings.tokens:
+        rows["layout"] += (
+            f", micro-batch {settings.micro_batch}, accumulation {accumulation_steps(settings, world.size)}"
+        )
+        rows["layout"] += ", activations recomputed" if settings.runtime.recompute else ""
+        rows |= _training_plan(settings, stream)
+    title = f"Pruning {settings.model} with {'DIGS' if settings.method == 'digs' else 'CoCurve'}"
+    title += f", distilling {settings.teacher}" if settings.teacher else ""
+    return "\n".join([title, table(rows), *(f"  note: {note}" for note in stream.notes)])
+
+
+def _training_plan(settings: Settings, stream: Stream) -> dict[str, str]:
+    train, digs, sequences = settings.train, settings.digs, settings.batch_tokens // settings.seq_len
+    steps = settings.tokens / stream.tokens_in(sequences)
+    rows = {
         "budget": f"{short(settings.tokens)} tokens, {settings.tokens / stream.tokens_per_epoch:.2f} epochs: "
-        f"{steps:,} steps of {settings.batch_tokens // settings.seq_len:,} × {settings.seq_len:,} tokens",
-        "stages": f"{train.dense_steps:,} dense steps, pruning until step {cut_step:,}"
-        f"{' at the latest' if digs.c_g else ''}, then the cut and recovery",
+        f"{int(steps):,} steps of {sequences:,} × {settings.seq_len:,} tokens",
         "weights": f"lr {train.lr:g}, {train.warmup_steps:,} warm-up steps, decay in recovery: {train.lr_decay}; "
         f"embeddings {'frozen' if train.freeze_embeddings else 'trained'}",
-        "gates": f"lr {digs.gate_lr:g}, logits from {digs.initial_logit:g}, c_g {digs.c_g or 'paced'}",
-        "layout": f"{world.size} × {world.device.type}, {settings.dtype}, micro-batch {settings.micro_batch}, "
-        f"accumulation {accumulation_steps(settings, world.size)}"
-        + (", activations recomputed" if settings.runtime.recompute else ""),
     }
-    title = f"Pruning {settings.model} with DIGS" + (f", distilling {settings.teacher}" if settings.teacher else "")
-    return "\n".join([title, table(rows), *(f"  note: {note}" for note in stream.notes)])
+    if settings.method == "digs":
+        rows["gates"] = (
+            f"lr {digs.gate_lr:g}, logits from {digs.initial_logit:g}, noise {digs.noise:g}, c_g {digs.c_g or 'paced'}"
+        )
+        rows["stages"] = (
+            f"{train.dense_steps:,} dense steps, pruning until step {int(digs.prune_share * steps) + 1:,}"
+            f"{' at the latest' if digs.c_g else ''}, then the cut and recovery"
+        )
+    return rows
 
 
 def describe_result(summary: dict[str, Any], folder: Path) -> str:

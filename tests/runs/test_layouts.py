@@ -36,6 +36,7 @@ def runs(trained, chats, tmp_path_factory):
         "model": str(folder / "student"),
         "teacher": str(trained),
         "data": str(chats),
+        "method": "digs",
         "sparsity": 0.5,
         "tokens": "20k",
         "seq_len": LENGTH,

@@ -15,7 +15,7 @@ from tests import launch
 
 def prune(trained, text, out, *more):
     words = ["prune", trained, "--sparsity", 0.4, "--seq-len", 64, "--batch-tokens", 256, "--data", text, "--out", out]
-    return [*map(str, words), "--tokens", "40k", *more]
+    return [*map(str, words), "--method", "digs", "--tokens", "40k", *more]
 
 
 def test_every_rank_fails_and_one_speaks(trained, text, tmp_path):

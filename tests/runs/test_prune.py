@@ -8,7 +8,6 @@ import pytest
 import torch
 import torch.nn.functional as F
 from safetensors.torch import load_file
-from transformers import AutoModelForCausalLM
 
 import dsprune
 from dsprune.cli import main
@@ -21,16 +20,15 @@ from dsprune.units.selector import select
 from dsprune.units.slicing import slice_model
 from tests import tiny
 from tests.launch import STRICT
-from tests.runs.reading import scalars, snapshot
+from tests.runs.reading import block_weights, held_out_kl, load, scalars, snapshot
 
-SHORT = {"sparsity": 0.4, "tokens": 24 * 256, "seq_len": 64, "batch_tokens": 256}
+SHORT = {"method": "digs", "sparsity": 0.4, "tokens": 24 * 256, "seq_len": 64, "batch_tokens": 256}
 
 
 @pytest.fixture(scope="module")
 def command(trained, text):
-    words = (
-        f"prune {trained} --sparsity 0.6 --tokens 50k --seq-len 64 --batch-tokens 512 --data {text} --dtype bfloat16"
-    )
+    words = f"prune {trained} --method digs --sparsity 0.6 --tokens 50k --seq-len 64 --batch-tokens 512"
+    words += f" --data {text} --dtype bfloat16"
     return [*words.split(), "--milestones", "0.3", "0.45", "--checkpoint-every", "20", "--set", "align=4", "--out"]
 
 
@@ -39,21 +37,6 @@ def run(command, tmp_path_factory):
     folder = tmp_path_factory.mktemp("runs") / "run"
     main([*command, str(folder)])
     return folder
-
-
-def load(folder):
-    return AutoModelForCausalLM.from_pretrained(folder, trust_remote_code=True)
-
-
-def block_weights(model):
-    return sum(parameter.numel() for parameter in model.model.layers.parameters() if parameter.ndim == 2)
-
-
-@torch.no_grad()
-def held_out_kl(model, trained, run):
-    ids = Corpus(run / "data").held_out(64, 8192).input_ids
-    log_q, log_p = (each(ids).logits.flatten(0, 1).log_softmax(-1) for each in (model, load(trained)))
-    return F.kl_div(log_q, log_p, log_target=True, reduction="batchmean").item()
 
 
 def test_the_model_and_its_milestones_have_the_sizes_asked_for(run, trained):

@@ -1,0 +1,1 @@
+"""CoCurve: pruning by curvature, with no training."""

@@ -1,0 +1,104 @@
+"""Running a model a sublayer at a time, so that only one block's weights are ever in memory."""
+
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from dsprune.distill.loss import Head
+from dsprune.distill.pair import MicroBatch
+from dsprune.models.families import Space
+from dsprune.models.source import ModelSource
+from dsprune.parallel.blocks import choose_attention
+
+Context = list[dict[str, Any]]  # what the model passes to each block: masks and positions
+
+
+@dataclass(frozen=True)
+class Sublayer:
+    """x ↦ x + output(features(norm(x)))"""
+
+    layer: int
+    space: Space
+    norm: Any
+    inner: Any  # the stock attention or FFN, without its output projection
+    output: Any
+    parameters: dict[str, Tensor]  # by their names in the model
+
+    @property
+    def is_empty(self) -> bool:
+        return not hasattr(self.output, "weight")
+
+    def features(self, hidden: Tensor, context: Context) -> Tensor:
+        if self.space is Space.FFN:
+            return self.inner(self.norm(hidden))
+        return self.inner(hidden_states=self.norm(hidden), **context[self.layer])[0]
+
+    def __call__(self, hidden: Tensor, context: Context) -> Tensor:
+        return hidden + self.output(self.features(hidden, context))
+
+
+class _Recorder(nn.Module):
+    def forward(self, hidden: Tensor, **arguments: Any) -> Tensor:
+        self.hidden, self.arguments = hidden, arguments
+        return hidden
+
+
+class StreamedModel:
+    def __init__(self, source: ModelSource, dtype: torch.dtype, device: torch.device, seq_len: int) -> None:
+        self.source, self._dtype, self._device = source, dtype, device
+        self._family = family = source.architecture.family
+        self._shell = source.assemble(lambda name: self._parameter(name, not name.startswith(family.layers)), device)
+        choose_attention(self._shell, device, dtype, seq_len)
+        self._recorders = self._shell.get_submodule(family.layers)
+        self._blocks = list(self._recorders)
+        for index in range(len(self._blocks)):
+            self._recorders[index] = _Recorder()
+
+    @torch.no_grad()
+    def enter(self, parts: Sequence[MicroBatch]) -> tuple[list[Tensor], list[Context]]:
+        """For each part, the input of the first block and the arguments of all."""
+        hidden, contexts = [], []
+        for part in parts:
+            self._shell.base_model(input_ids=part.input_ids, position_ids=part.position_ids, use_cache=False)
+            hidden.append(self._recorders[0].hidden)
+            contexts.append([recorder.arguments for recorder in self._recorders])
+        return hidden, contexts
+
+    def sublayers(self, reverse: bool = False) -> Iterator[Sublayer]:
+        """Each is loaded for as long as it is the current one."""
+        order = [(index, *output) for index in range(len(self._blocks)) for output in self._family.outputs.items()]
+        for index, path, space in reversed(order) if reverse else order:
+            block, (inner_name, _, output_name) = self._blocks[index], path.partition(".")
+            names = inner_name, self._family.norms[space]
+            inner, norm = modules = [block.get_submodule(name) for name in names]
+            parameters: dict[str, Tensor] = {}
+            for name, module in zip(names, modules, strict=True):
+                prefix = f"{self._family.layers}.{index}.{name}."
+                state = {key: self._parameter(prefix + key) for key in module.state_dict()}
+                module.load_state_dict(state, assign=True)
+                parameters |= {prefix + key: value for key, value in state.items()}
+            output = getattr(inner, output_name)
+            setattr(inner, output_name, nn.Identity())
+            yield Sublayer(index, space, norm, inner, output, parameters)
+            setattr(inner, output_name, output)
+            for module in modules:
+                module.to("meta")
+
+    def head(self, hidden: Tensor, part: MicroBatch) -> Head:
+        normed = self._shell.get_submodule(self._family.final_norm)(hidden)
+        return Head(normed.flatten(0, 1).index_select(0, part.scored), self._shell.get_output_embeddings().weight)
+
+    @torch.no_grad()
+    def heads(self, parts: Sequence[MicroBatch]) -> list[Head]:
+        hidden, contexts = self.enter(parts)
+        for sublayer in self.sublayers():
+            hidden = list(map(sublayer, hidden, contexts))
+        return list(map(self.head, hidden, parts))
+
+    def _parameter(self, name: str, load: bool = True) -> nn.Parameter:
+        if load:
+            return nn.Parameter(self.source.weights[name].to(self._device, self._dtype, copy=True), False)
+        return nn.Parameter(torch.empty(self.source.architecture.shapes[name], device="meta"), False)

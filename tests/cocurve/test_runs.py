@@ -1,0 +1,127 @@
+import json
+import shutil
+import sys
+
+import pytest
+import torch
+from safetensors.torch import load_file
+from transformers import AutoModelForCausalLM
+
+import dsprune
+from dsprune.cocurve import rounds
+from dsprune.cocurve.calibration import Calibration
+from dsprune.cocurve.curvature import measure
+from dsprune.cocurve.streaming import StreamedModel
+from dsprune.data import Corpus
+from dsprune.models.folder import open_model
+from dsprune.parallel.world import join_world
+from dsprune.units.layout import Units
+from dsprune.units.slicing import slice_model
+from tests import launch, tiny
+from tests.runs.reading import block_weights, held_out_kl, load
+from tests.units.masks import random_mask
+
+JOB = {"sparsity": 0.7, "seq_len": 64, "dtype": "float32", "milestones": [0.4], "cocurve.rounds": 3}
+
+
+@pytest.fixture(scope="module")
+def run(trained, text, tmp_path_factory):
+    folder = tmp_path_factory.mktemp("cocurve")
+    dsprune.prune(trained, data=text, out=folder, **JOB)
+    return folder
+
+
+def weights(run):
+    return load_file(run / "model/model.safetensors")
+
+
+@pytest.mark.parametrize("family", tiny.FAMILIES)
+def test_a_streamed_model_equals_the_whole_one(family, run, tmp_path):
+    dense = open_model(str(tiny.save(tiny.model(family), tmp_path)))
+    source = slice_model(dense, random_mask(Units(dense.architecture), 0, [(0, "attention"), (1, "ffn")]))
+    world = join_world()
+    (part,) = Calibration.share(Corpus(run / "data").held_out(64, 192), world).parts
+    (head,) = StreamedModel(source, torch.float32, world.device, 64).heads([part])
+    expected = source.load(torch.float32, world.device)(part.input_ids).logits.flatten(0, 1)
+    torch.testing.assert_close(head.hidden @ head.weight.T, expected)
+
+
+def test_saliency_equals_the_mask_gradients_of_stock_transformers(trained, run):
+    source, world = open_model(str(trained)), join_world()
+    calibration = Calibration.share(Corpus(run / "data").held_out(64, 256), world)
+    alone, _ = measure(StreamedModel(source, torch.float32, world.device, 64), calibration, world)
+
+    model, masks = AutoModelForCausalLM.from_pretrained(trained).to(world.device), []
+    for layer in model.model.layers:
+        for projection, count in (layer.self_attn.o_proj, 6), (layer.mlp.down_proj, 88):
+            masks.append(torch.ones(4, 64, count, device=world.device, requires_grad=True))
+            spread = masks[-1].repeat_interleave(projection.in_features // count, -1)
+            projection.register_forward_pre_hook(lambda _, inputs, spread=spread: inputs[0] * spread)
+    logits = model(calibration.parts[0].input_ids).logits.flatten(0, 1)
+    labels = (logits.softmax(-1).cumsum(-1) < calibration.draws[0][:, None]).sum(-1)
+    grads = torch.autograd.grad(torch.nn.functional.cross_entropy(logits, labels, reduction="sum"), masks)
+    ours = [part.flatten() for layer in Units(source.architecture).split(alone) for part in layer[1:]]
+    torch.testing.assert_close(ours, [grad.square().mean((0, 1)).cpu() / 2 for grad in grads], rtol=1e-3, atol=1e-9)
+
+
+def test_the_sizes_and_the_summary_are_true_and_the_refit_helps(run, trained):
+    summary, dense = json.loads((run / "summary.json").read_text()), block_weights(load(trained))
+    for folder, sparsity in ("model", 0.7), ("milestones/40", 0.4):
+        assert 1 - block_weights(load(run / folder)) / dense == pytest.approx(sparsity, abs=0.005)
+    assert (summary["method"], summary["tokens"]) == ("cocurve", 0)
+    assert summary["kl"] == pytest.approx(held_out_kl(load(run / "model"), trained, run), rel=1e-3)
+    source = open_model(str(trained))
+    (ids,) = (load_file(path)["ids"] for path in run.glob("cocurve/*/units-*"))
+    mask = torch.zeros(Units(source.architecture).count, dtype=torch.bool).index_fill(0, ids, True)
+    unfitted = slice_model(source, mask).load(torch.float32, torch.device("cpu"))
+    assert summary["kl"] < 0.7 * held_out_kl(unfitted, trained, run)
+
+
+def test_a_stopped_run_repeats_only_the_round_that_it_was_in(run, trained, text, tmp_path, monkeypatch):
+    calls = []
+
+    def crashing(*args):
+        calls.append(None)
+        assert len(calls) != 3, "crash"
+        return measure(*args)
+
+    monkeypatch.setattr(rounds, "measure", crashing)
+    with pytest.raises(AssertionError, match="crash"):
+        dsprune.prune(trained, data=text, out=tmp_path, **JOB)
+    shutil.rmtree(tmp_path / "milestones")
+    dsprune.prune(trained, data=text, out=tmp_path, **JOB)
+    assert len(calls) == 4 + 1
+    assert (tmp_path / "milestones/40").exists()
+    torch.testing.assert_close(weights(tmp_path), weights(run), atol=0, rtol=0)
+
+
+def test_two_ranks_agree_with_one_on_work_that_does_not_divide(trained, chats, tmp_path):
+    job = JOB | {"model": str(trained), "data": str(chats), "seq_len": 128, "cocurve.refit_tokens": 1850}
+    jobs = {name: json.dumps([job | {"out": str(tmp_path / name)}]) for name in ("one", "two")}
+    alone = launch.run(
+        sys.executable, "-X", "importtime", "-m", "tests.runs.prune_each", jobs["one"], env=launch.ON_CPU
+    )
+    launch.run(*launch.launcher(2), "--module", "tests.runs.prune_each", jobs["two"], env=launch.ON_CPU)
+    assert " deepspeed.runtime" not in alone.stderr
+    assert round(1850 / Corpus(tmp_path / "one/data").stream(128, 0).tokens_in(1)) % 2
+    torch.testing.assert_close(weights(tmp_path / "two"), weights(tmp_path / "one"), atol=1e-4, rtol=0)
+
+
+def test_a_small_budget_goes_to_recovery_and_resumes(run, trained, text, tmp_path):
+    job = JOB | {"data": text, "out": tmp_path, "tokens": "20k", "checkpoint_every": 15}
+    summary, untrained = dsprune.prune(trained, **job), json.loads((run / "summary.json").read_text())
+    assert summary["kl_after_cut"] == pytest.approx(untrained["kl"], rel=1e-3)
+    assert summary["kl"] < 0.8 * untrained["kl"]
+    finished = weights(tmp_path)
+    for folder in tmp_path / "model", max((tmp_path / "checkpoints").iterdir()):
+        shutil.rmtree(folder)
+    assert dsprune.prune(trained, **job)["resumed_from_step"] == 30
+    torch.testing.assert_close(weights(tmp_path), finished, atol=0, rtol=0)
+
+
+@pytest.mark.parametrize("family", tiny.FAMILIES)
+def test_no_data_no_tokens_and_nearly_nothing_left(family, tmp_path):
+    folder = tiny.save(tiny.model(family), tmp_path / "model")
+    summary = dsprune.prune(folder, sparsity=0.95, seq_len=32, out=tmp_path / "run")
+    assert any(not layer["heads"] for layer in summary["layers"])
+    assert block_weights(load(tmp_path / "run/model")) / block_weights(load(folder)) == pytest.approx(0.05, abs=0.005)
