@@ -16,6 +16,7 @@ from dsprune.cocurve.calibration import Calibration, token_scales
 from dsprune.cocurve.least_squares import damping_for, removal_costs
 from dsprune.cocurve.streaming import Context, StreamedModel, Sublayer
 from dsprune.distill.loss import Head, chunk_tokens
+from dsprune.errors import UserError
 from dsprune.models.families import Space
 from dsprune.parallel.world import World
 from dsprune.units.layout import Units
@@ -34,6 +35,8 @@ def measure(model: StreamedModel, calibration: Calibration, world: World) -> tup
         with torch.enable_grad():
             head = model.head(final.requires_grad_(), part)
         grads += torch.autograd.grad(head.hidden, final, _sampled_gradient(head, draws[part.scored]))
+    if world.total(not all(grad.isfinite().all() for grad in grads))[0]:
+        raise UserError("The model's predictions are not finite. Check its weights.")
 
     units = Units(model.source.architecture)
     results = torch.zeros(2, units.count, device=world.device)
@@ -98,6 +101,6 @@ def _backward(
 
 def _costs(weight: Tensor, tokens: int, saliency: Tensor, feature_gram: Tensor, output_gram: Tensor) -> Tensor:
     output_gram.diagonal().add_(1e-3 * output_gram.diagonal().mean() + 1e-30)
-    as_the_loss_sees_it = torch.linalg.cholesky(output_gram).T @ weight
+    as_the_loss_sees_it = torch.linalg.cholesky(output_gram.double()).float().T @ weight
     damping = damping_for(len(feature_gram), 4 * tokens)  # the refit itself sees several times these tokens
     return torch.stack([saliency, removal_costs(feature_gram, as_the_loss_sees_it, saliency, damping)])

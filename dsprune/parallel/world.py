@@ -77,6 +77,7 @@ def join_world() -> World:
         if local_size > (present := torch.cuda.device_count()) and "LOCAL_SIZE" in os.environ:
             raise UserError(f"{local_size} ranks were started on a machine with {present} GPUs. Lower --num_gpus.")
         torch.cuda.set_device(device)
+    os.environ.setdefault("DS_ACCELERATOR", device.type)
     if "OMP_NUM_THREADS" not in os.environ:
         torch.set_num_threads(max(1, min(torch.get_num_threads(), len(os.sched_getaffinity(0))) // local_size))
     if not dist.is_initialized():

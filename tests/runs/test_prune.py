@@ -239,18 +239,21 @@ def test_compiled_blocks_train_as_eager_ones_do(text, tmp_path, recompute):
     )
 
 
-def test_weights_that_are_not_finite_stop_the_run(text, tmp_path):
+@pytest.mark.parametrize("method", ["digs", "cocurve"])
+def test_weights_that_are_not_finite_stop_the_run(text, tmp_path, method):
     model = tiny.model()
     model.model.norm.weight.data[0] = torch.nan
     with pytest.raises(dsprune.UserError, match="not finite"):
-        dsprune.prune(tiny.save(model, tmp_path / "model"), data=text, out=tmp_path / "run", **SHORT)
+        dsprune.prune(
+            tiny.save(model, tmp_path / "model"), data=text, out=tmp_path / "run", **SHORT | {"method": method}
+        )
 
 
 @pytest.mark.gpu
-@pytest.mark.parametrize("ds_config", ["zero3.json", "zero3-offload.json"])
-def test_on_cuda(trained, text, tmp_path, ds_config, request):
+@pytest.mark.parametrize(("method", "ds_config"), [("digs", "zero3.json"), ("cocurve", "zero3-offload.json")])
+def test_on_cuda(trained, text, tmp_path, method, ds_config, request):
     options = {"ds_config": request.config.rootpath / "ds_configs" / ds_config, "runtime": {"compile": "always"}}
-    summary = dsprune.prune(trained, data=text, out=tmp_path, **SHORT | options)
+    summary = dsprune.prune(trained, data=text, out=tmp_path, **SHORT | options | {"method": method})
     result = dsprune.evaluate(tmp_path)
     assert result["device"] == "cuda"
     assert result["kl"] == pytest.approx(held_out_kl(load(tmp_path / "model"), trained, tmp_path), rel=0.1, abs=2e-3)
