@@ -3,6 +3,7 @@
 import atexit
 import os
 import socket
+import time
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass
@@ -88,8 +89,15 @@ def join_world() -> World:
             world_size=size,
             timeout=COLLECTIVE_TIMEOUT,
         )
-        atexit.register(dist.destroy_process_group)
+        atexit.register(_leave_world)
     return World(rank, size, local_size, device, dist.new_group(backend="gloo", timeout=CONTROL_TIMEOUT))
+
+
+def _leave_world() -> None:
+    dist.destroy_process_group()
+    # Gloo's threads outlive that, and need the GIL to drop their last tensors. If they are still waiting for it when
+    # Python stops, the process aborts. Nothing can join them while DeepSpeed refers to their groups.
+    time.sleep(0.25)
 
 
 def _private_store(rank: int, size: int) -> dist.Store | None:

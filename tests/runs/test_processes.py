@@ -72,3 +72,8 @@ def test_help_and_mistakes_import_no_torch():
     assert "--sparsity" in launch.run(sys.executable, "-c", script, "prune", "--help").stdout
     mistake = launch.run(sys.executable, "-c", script, "prune", "model", "--out", "run", check=False)
     assert "--sparsity is required" in mistake.stderr
+
+
+def test_a_late_communication_thread_does_not_abort_the_exit():
+    done = launch.run(*launch.launcher(2), "--module", "tests.runs.late_worker", env=launch.ON_CPU, check=False)
+    assert done.returncode == 0, done.stderr
