@@ -68,7 +68,7 @@ class TrainSettings(Section):
     freeze_embeddings: bool = _by_rule("Leave the embeddings and the output head as they are.")
     dense_steps: Steps = _by_rule("Steps of distillation before pruning starts.")
     validation_tokens: Count = _by_rule("Most held-out tokens that are scored.")
-    own_text_tokens: Count = _by_rule("Tokens that the model writes when there is no data.")
+    own_text_tokens: Count = _by_rule("Tokens that the model writes, besides those held out.")
 
 
 class DigsSettings(Section):
@@ -80,9 +80,25 @@ class DigsSettings(Section):
 
 
 class CoCurveSettings(Section):
-    rounds: Count = _by_rule("Parts in which the cut is made, each after a new measurement.")
+    protocol: Literal["rounds", "published"] = _by_rule("`rounds`, or `published` for the paper's.")
+    step: Annotated[float, Field(ge=0.01, le=1)] = _by_rule("Sparsity gained between two measurements.")
     curvature_tokens: Count = _by_rule("Tokens for each measurement, and for each refit but the last.")
     refit_tokens: Count = _by_rule("Tokens for the last refit, and for those of milestones.")
+    batch_tokens: Count = _by_rule("Tokens that are run at once, over all ranks, and in a step of the refit.")
+    refit_lr: NonNegative = _by_rule(
+        "The refit's step size, relative to the weights; 0 refits output projections only."
+    )
+    cut_share: Share = _by_rule("With `cocurve+digs`, the share of the sparsity that is cut before the gates start.")
+
+
+class PublishedSettings(Section):
+    route: Literal["ablation", "backward"] = _by_rule("How the Fisher matrix is measured.")
+    repair: Literal["none", "obs", "refine"] = _by_rule("`obs` refits; `refine` also chooses FFN channels afresh.")
+    interaction: Annotated[float, Field(ge=0, le=1)] | None = Field(None, description="A fixed γ. Unset: chosen.")
+    selection_tokens: Count = _by_rule("Tokens on which γ is chosen.")
+    ffn_groups: Count = _by_rule("Units in each FFN.")
+    protected_layers: Steps = _by_rule("Layers at each end that stay whole.")
+    layer_cap: Annotated[float, Field(ge=1)] = _by_rule("Most that a layer loses, as a multiple of the sparsity.")
 
 
 class RuntimeSettings(Section):
@@ -99,12 +115,16 @@ class Settings(Section):
     tokens: Annotated[int, BeforeValidator(parse_count), Field(ge=0)] = Field(
         0, description="All the training tokens that the run may spend, such as 250k or 100B."
     )
-    method: Literal["cocurve", "digs"] = _by_rule("`cocurve`, `digs`, or `auto` to choose by the budget.")
+    method: Literal["cocurve", "digs", "cocurve+digs"] = _by_rule(
+        "`cocurve`, `digs`, `cocurve+digs`, or `auto` to choose by the budget."
+    )
     data: Annotated[list[Location], BeforeValidator(_listed)] = Field(
         [], description="Files, folders or patterns. Without any, the model writes its own text."
     )
+    own_text: Annotated[float, Field(ge=0, le=1)] = _by_rule("Share of the rows that the model writes itself.")
     field: str | None = Field(None, description="The field of the data that holds the text or conversation.")
     teacher: Location | None = Field(None, description="Another model with the same tokenizer to distil from.")
+    curvature: Location | None = Field(None, description="An earlier run whose curvature and own text are reused.")
     milestones: Annotated[list[Share], BeforeValidator(_listed)] = Field(
         [], description="Lower sparsities at which a model is saved on the way."
     )
@@ -121,6 +141,7 @@ class Settings(Section):
     train: TrainSettings = Field(default_factory=lambda: TrainSettings.model_validate({}))
     digs: DigsSettings = Field(default_factory=lambda: DigsSettings.model_validate({}))
     cocurve: CoCurveSettings = Field(default_factory=lambda: CoCurveSettings.model_validate({}))
+    published: PublishedSettings = Field(default_factory=lambda: PublishedSettings.model_validate({}))
     runtime: RuntimeSettings = Field(default_factory=lambda: RuntimeSettings.model_validate({}))
 
     @model_validator(mode="after")
@@ -128,6 +149,24 @@ class Settings(Section):
         if any(milestone >= self.sparsity for milestone in self.milestones):
             raise ValueError(f"milestones must all be below the sparsity, {self.sparsity:g}")
         return self
+
+    @property
+    def uses_cocurve(self) -> bool:
+        return "cocurve" in self.method
+
+    @property
+    def uses_gates(self) -> bool:
+        return "digs" in self.method
+
+    @property
+    def cocurve_stops(self) -> list[float]:
+        """The sparsities at which CoCurve leaves a model that is used: milestones, and the last."""
+        last = round(self.sparsity * self.cocurve.cut_share, 9) if self.uses_gates else self.sparsity
+        return sorted({last, *(milestone for milestone in self.milestones if milestone < last)})
+
+    @property
+    def batch_rows(self) -> int:
+        return self.batch_tokens // self.seq_len
 
     def flat(self) -> dict[str, Any]:
         """By dotted key, without those that are still to be filled in."""

@@ -7,7 +7,7 @@ from typing import Any
 
 import torch
 
-from dsprune.config import DTypeName
+from dsprune.config import DTypeName, parse_settings
 from dsprune.console import short
 from dsprune.data import Batch, Corpus, check_sources, prepare
 from dsprune.distill.pair import Pair, Quality, micro_batches
@@ -35,7 +35,7 @@ def evaluate(
     """Quality, size and speed. For a run, or a model inside one, `dense` and `data` default to the run's own."""
     path = Path(pruned)
     runs = (RunFolder(folder) for folder in [path, *path.absolute().parents[:2]] if path.is_dir())
-    if run := next((run for run in runs if run.data.is_dir() and run.begun_with()), None):
+    if run := next((run for run in runs if run.marker.is_file() and run.begun_with()), None):
         settings = run.begun_with() or {}
         dense, seq_len = dense or settings["model"], seq_len or settings["seq_len"]
         if run.path == path and not (path := run.model).is_dir():
@@ -50,7 +50,7 @@ def evaluate(
         files = [str(data)] if isinstance(data, str | Path) else [str(file) for file in data]
         rows = _read_rows(files, open_tokenizer(names[1]), field, seq_len, tokens)
     elif run:
-        rows = Corpus(run.data).held_out(seq_len, tokens)
+        rows = run.text(parse_settings(settings | {"out": run.path})).held_out(tokens, seq_len)
     device = torch.device("cuda" if torch.cuda.is_available() else "cpu")
     reuse_freed_memory(device)
     dtype = dtype or fast_dtype(device)

@@ -37,6 +37,16 @@ def publish(path: Path) -> None:
 
 
 @contextmanager
+def scratch(folder: Path) -> Iterator[None]:
+    """A folder that lasts for the block."""
+    folder.mkdir(parents=True, exist_ok=True)
+    try:
+        yield
+    finally:
+        remove(folder)
+
+
+@contextmanager
 def atomic(path: Path) -> Iterator[Path]:
     """Yield a path at which to create a file or folder, which becomes `path` if the block succeeds."""
     partial = partial_path(path)

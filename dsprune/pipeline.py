@@ -2,23 +2,27 @@
 
 import time
 from contextlib import ExitStack
-from dataclasses import asdict
 from pathlib import Path
 from typing import Any
 
-from dsprune.cocurve.rounds import CoCurve, calibration_tokens
+import torch
+from tqdm import tqdm
+
+from dsprune.assessment import assess
+from dsprune.cocurve import protocols
+from dsprune.cocurve.stage import Stage
 from dsprune.config import Settings, parse_settings
 from dsprune.console import say
+from dsprune.data.writing import Writer
 from dsprune.distill.checkpoint import StudentState
 from dsprune.export.hf import export_hf
-from dsprune.parallel.hardware import reuse_freed_memory
+from dsprune.parallel.hardware import memory_bytes, reuse_freed_memory
 from dsprune.parallel.world import World, join_world
 from dsprune.preparation import Job, prepare
 from dsprune.report import summary
 from dsprune.run_folder import RunFolder
 
 _NO_TRAINING: dict[str, Any] = {
-    "calibration_tokens": 0,
     "tokens": 0,
     "tokens_per_second": None,
     "trainable_parameters": 0,
@@ -44,7 +48,7 @@ def prune_with(settings: Settings) -> dict[str, Any]:
         world.on_main(lambda: stack.enter_context(run.claimed()))
         job = prepare(settings, run, world)
         if not (result := world.on_main(run.read_summary)):
-            world.on_main(lambda: run.begin(job.settings, job.data_fingerprint))
+            world.on_main(lambda: run.begin(job.settings, job.text.fingerprint))
             result = _run(job, run, world) | {"total_seconds": time.perf_counter() - started}
             world.on_main(lambda: run.write_summary(result))
     say(summary.describe_result(result, run.model))
@@ -53,19 +57,39 @@ def prune_with(settings: Settings) -> dict[str, Any]:
 
 def _run(job: Job, run: RunFolder, world: World) -> dict[str, Any]:
     settings = job.settings
-    say(summary.describe_plan(settings, job.student.architecture, job.stream, world))
+    say(summary.describe_plan(settings, job.student.architecture, job.text, world))
+    if lender := settings.curvature:
+        world.on_main(lambda: run.borrow_from(RunFolder(Path(lender))))
+    if job.writer:
+        _write_own_text(job.writer, job, world)
+    with world.agreeing():
+        held_out = job.text.held_out(settings.train.validation_tokens)
     student, figures = StudentState.fresh(job.student), dict(_NO_TRAINING)
-    if settings.method == "cocurve":
-        cocurve = CoCurve(world, settings, job.student, job.stream)
-        student = cocurve.run(run.rounds, run.milestones(settings.milestones))
-        figures["calibration_tokens"] = calibration_tokens(settings, job.stream)
-        if not settings.tokens:
-            figures |= asdict(cocurve.validate(student.model, job.teacher, job.held_out))
+    if settings.uses_cocurve:
+        milestones = run.milestones(settings.milestones)
+        student = protocols.prune(Stage(world, settings, job.student, job.text, run.rounds, run.curvature, milestones))
     if settings.tokens:
         from dsprune.training import train  # DeepSpeed is imported only by runs that use it
 
-        student, trained = train(student, job, run, world)
-        figures |= trained
+        student, figures = train(student, job, held_out, run, world)
     world.on_main(lambda: None if run.model.exists() else export_hf(student.model, run.model))
-    sizes = summary.sizes(job.student.architecture, student.model.architecture)
-    return {"method": settings.method, "teacher": settings.teacher or settings.model, **sizes, **figures}
+    return {
+        "method": settings.method,
+        "teacher": settings.teacher or settings.model,
+        "calibration_tokens": round(job.text.tokens_in(job.calibration_rows)),
+        **summary.sizes(job.student.architecture, student.model.architecture),
+        **figures,
+        **assess(student.model, job, None if settings.tokens else held_out, world),
+    }
+
+
+def _write_own_text(writer: Writer, job: Job, world: World) -> None:
+    parts = world.on_main(writer.missing_parts)[world.rank :: world.size]
+    with world.agreeing():
+        if parts:
+            budget = memory_bytes(world.device, world.local_size) // 2
+            model = job.student.load_within(budget, getattr(torch, job.settings.dtype), world.device)
+            total = sum(len(part.kinds) for part in parts) * writer.own.length
+            with tqdm(total=total, desc="own text", unit="tok", unit_scale=True, disable=not world.is_main) as shown:
+                for tokens in writer.write(model, parts):
+                    shown.update(tokens)

@@ -1,19 +1,20 @@
-"""Everything before the first step: checking the inputs, getting the data ready, and settling the settings."""
+"""Everything before the expensive part: checking the inputs, getting the data ready, and settling the settings."""
 
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
 import torch
-from tqdm import tqdm
 
 from dsprune import data, recipe
+from dsprune.cocurve import protocols
 from dsprune.config import Settings, parse_settings
+from dsprune.data.writing import Writer
 from dsprune.errors import UserError
 from dsprune.models.folder import check_same_tokenizer, fingerprint, is_instruct, open_model, open_tokenizer
 from dsprune.models.source import ModelSource
 from dsprune.parallel.ds_config import adopt_ds_config, check_engine_config, read_ds_config
-from dsprune.parallel.hardware import check_fits, fast_dtype
+from dsprune.parallel.hardware import fast_dtype, memory_bytes
 from dsprune.parallel.micro_batch import fit_micro_batch
 from dsprune.parallel.world import World
 from dsprune.run_folder import RunFolder
@@ -26,86 +27,90 @@ class Job:
     settings: Settings
     student: ModelSource
     teacher: ModelSource
-    data_fingerprint: str
-    stream: data.Stream
-    held_out: data.Batch
+    text: data.Mixture
+    writer: Writer | None  # of the model's own text
 
     @property
-    def tokens_per_step(self) -> float:
-        return self.stream.tokens_in(self.settings.batch_tokens // self.settings.seq_len)
+    def calibration_rows(self) -> int:
+        """They come first, and training goes on from there."""
+        return protocols.rows_used(self.settings, self.text.tokens_in(1)) if self.settings.uses_cocurve else 0
 
 
 def prepare(settings: Settings, run: RunFolder, world: World) -> Job:
     """The cheap checks come first. Nothing that an earlier run left is changed unless this one continues it."""
     settings = _with_absolute_paths(settings)
-    has_data = world.on_main(lambda: bool(run.begun_with()) and run.data.exists())
     with world.agreeing():
         read_ds_config(settings.ds_config)
-        if settings.data and world.is_main and not has_data:
+        if settings.data and world.is_main and not (run.begun_with() and run.data.exists()):
             data.check_sources(settings.data)
     with world.agreeing():
-        student, tokenizer = open_model(settings.model), open_tokenizer(settings.model)
-        teacher = open_model(settings.teacher) if settings.teacher else student
-        if settings.teacher:
-            check_same_tokenizer(settings.model, settings.teacher)
-        for name, model in (settings.model, student), (settings.teacher, teacher):
-            if (count := max(tokenizer.get_vocab().values()) + 1) > (rows := model.architecture.config.vocab_size):
-                raise UserError(f"The tokenizer has {count} tokens, but {name} has embeddings for only {rows}.")
+        student, teacher, tokenizer = _open_models(settings)
     prints = world.on_main(lambda: {"model": fingerprint(student), "teacher": fingerprint(teacher)})
-    settings = recipe.with_sizes(world.on_main(lambda: run.adopt(settings, prints)), student.architecture)
+    settings = world.on_main(lambda: run.adopt(settings, prints))
+    settings = recipe.with_sizes(settings, student.architecture, world.on_main(lambda: _room(settings, world)))
+    _check_goals(settings, student)
+    if settings.data:
+        needed = settings.tokens + (settings.cocurve.refit_tokens or 0)
+        world.on_main(lambda: data.prepare(settings.data, tokenizer, run.data, field=settings.field, tokens=needed))
+    settings = _with_layout(
+        settings, student, teacher, bool(settings.data) and data.Corpus(run.data).has_conversations, world
+    )
+    text = run.text(settings)
+    if settings.tokens:
+        other_teacher = prints["model"] != prints["teacher"]
+        settings = recipe.with_schedule(
+            settings, student.architecture, text.tokens_in(settings.batch_rows), other_teacher
+        )
+    with world.agreeing():
+        if settings.curvature and world.is_main and not run.curvature.exists():
+            run.check_can_borrow(RunFolder(Path(settings.curvature)), settings, text.fingerprint)
+    writer = Writer(text.own, tokenizer, is_instruct(student, tokenizer), not settings.data) if text.own else None
+    return Job(settings, student, teacher, text, writer)
+
+
+def _open_models(settings: Settings) -> tuple[ModelSource, ModelSource, Any]:
+    student, tokenizer = open_model(settings.model), open_tokenizer(settings.model)
+    teacher = open_model(settings.teacher) if settings.teacher else student
+    if settings.teacher:
+        check_same_tokenizer(settings.model, settings.teacher)
+    count = max(tokenizer.get_vocab().values()) + 1
+    for name, model in (settings.model, student), (settings.teacher, teacher):
+        if count > (rows := model.architecture.config.vocab_size):
+            raise UserError(f"The tokenizer has {count} tokens, but {name} has embeddings for only {rows}.")
+    return student, teacher, tokenizer
+
+
+def _room(settings: Settings, world: World) -> int:
+    itemsize = getattr(torch, settings.dtype or fast_dtype(world.device)).itemsize
+    return world.size * memory_bytes(world.device, world.local_size) // 2 // itemsize
+
+
+def _check_goals(settings: Settings, student: ModelSource) -> None:
     for sparsity in *settings.milestones, settings.sparsity:
         check_reachable(Units(student.architecture), sparsity, settings.align)
+    if settings.uses_cocurve:
+        protocols.check(settings, student.architecture)
 
-    def settled(conversations: bool) -> Settings:
-        seq_len = recipe.default_seq_len(settings, student.architecture, conversations)
-        adopted = adopt_ds_config(settings, seq_len, world.size)
-        dtype = world.on_main(lambda: fast_dtype(world.device))
-        sized = adopted.with_defaults({"seq_len": seq_len, "dtype": dtype})
-        if not sized.tokens:
-            return sized
-        batched = recipe.with_batch(sized, world.size)
-        fitted = batched.with_defaults(fit_micro_batch(batched, student.architecture, teacher.architecture, world))
-        check_engine_config(fitted, student.architecture, world)
-        return fitted
 
-    other_teacher = prints["model"] != prints["teacher"]
-    sources = settings.data
-    if not sources and not has_data:
-        if not is_instruct(student, tokenizer):
-            tokenizer.chat_template = None
-        early = settled(conversations=bool(tokenizer.chat_template))
-        if early.tokens:  # refuse too few before writing any
-            recipe.with_schedule(early, student.architecture, early.batch_tokens, other_teacher)
-        # Named by all that it depends on, so that no other change of settings throws it away.
-        name = f"{prints['model'][:8]}-{early.seed}-{early.seq_len}-{early.dtype}-{early.train.own_text_tokens}"
-        _write_own_text(student, tokenizer, early, run.own_text / name, world)
-        sources = [str(run.own_text / name)]
-    needed = settings.tokens + (settings.cocurve.refit_tokens or 0)
-    world.on_main(lambda: data.prepare(sources, tokenizer, run.data, field=settings.field, tokens=needed))
-    corpus = data.Corpus(run.data)
-    settings = settled(corpus.has_conversations)
-    stream = corpus.stream(settings.seq_len, settings.seed)
-    held_out = corpus.held_out(settings.seq_len, settings.train.validation_tokens)
+def _with_layout(
+    settings: Settings, student: ModelSource, teacher: ModelSource, conversations: bool, world: World
+) -> Settings:
+    seq_len = recipe.default_seq_len(settings, student.architecture, conversations)
+    dtype = world.on_main(lambda: fast_dtype(world.device))
+    settings = adopt_ds_config(settings, seq_len, world.size).with_defaults({"seq_len": seq_len, "dtype": dtype})
+    if settings.uses_cocurve:
+        settings = recipe.with_calibration_batch(settings, world.size)
     if settings.tokens:
-        per_step = stream.tokens_in(settings.batch_tokens // settings.seq_len)
-        settings = recipe.with_schedule(settings, student.architecture, per_step, other_teacher)
-    return Job(settings, student, teacher, corpus.fingerprint, stream, held_out)
+        settings = recipe.with_batch(settings, world.size)
+        settings = settings.with_defaults(fit_micro_batch(settings, student.architecture, teacher.architecture, world))
+        check_engine_config(settings, student.architecture, world)
+    return settings
 
 
 def _with_absolute_paths(settings: Settings) -> Settings:
     """So that the saved settings mean the same from any directory."""
     given = settings.given()
-    for key in "model", "teacher", "ds_config":
+    for key in "model", "teacher", "ds_config", "curvature":
         if given.get(key) and Path(given[key]).exists():
             given[key] = str(Path(given[key]).resolve())
     return parse_settings(given | {"data": [str(Path(source).expanduser().absolute()) for source in settings.data]})
-
-
-def _write_own_text(source: ModelSource, tokenizer: Any, settings: Settings, folder: Path, world: World) -> None:
-    parts = range(data.own_text_parts(settings.train.own_text_tokens, settings.seq_len))[world.rank :: world.size]
-    with world.agreeing():
-        who_needs = "To write its own text, the model needs"
-        check_fits(source.architecture.parameters, settings.dtype, world.device, who_needs, " Give --data.")
-        model = source.load(getattr(torch, settings.dtype), world.device)
-        shown = tqdm(parts, desc="No --data, so the model writes its own", unit="part", disable=not world.is_main)
-        data.write_own_text(model, tokenizer, folder, shown, seq_len=settings.seq_len, seed=settings.seed)

@@ -10,7 +10,17 @@ from dsprune.models.architecture import Architecture
 
 N = TypeVar("N", int, float)
 MIN_STEPS, MIN_PRUNING_STEPS = 20, 8
-MOST_TOKENS_FOR_COCURVE = 10_000_000
+MOST_TOKENS_WITHOUT_GATES = 10_000_000
+OWN_TEXT_SHARE, OWN_TEXT_EPOCHS, MOST_OWN_TOKENS = 0.1, 4, 20_000_000
+_PUBLISHED = {
+    "cocurve.curvature_tokens": 128 * 2048,
+    "published.route": "ablation",
+    "published.repair": "none",
+    "published.selection_tokens": 8192,
+    "published.ffn_groups": 16,
+    "published.protected_layers": 2,
+    "published.layer_cap": 1.5,
+}
 
 
 def default_seq_len(settings: Settings, student: Architecture, conversations: bool) -> int:
@@ -21,26 +31,16 @@ def default_seq_len(settings: Settings, student: Architecture, conversations: bo
     return settings.seq_len or min(by_budget, longest, settings.batch_tokens or longest)
 
 
-def with_sizes(settings: Settings, student: Architecture) -> Settings:
-    """What is settled before the data is read."""
+def with_sizes(settings: Settings, student: Architecture, room: int) -> Settings:
+    """What is settled before the data is read. `room` is how many activations all ranks together can hold."""
     settings = _with_method(settings)
     widest = max(1, *(layer.ffn for layer in student.layers))
-    own_text = min(settings.tokens, 20_000_000)
-    if settings.method == "cocurve":
-        refit_tokens = min(2 ** round(math.log2(40 * widest)), 2**18)
-        settings = settings.with_defaults(
-            {
-                "cocurve.rounds": math.ceil(round(settings.sparsity / 0.1, 6)),
-                "cocurve.curvature_tokens": max(refit_tokens // 8, 1024),
-                "cocurve.refit_tokens": max(refit_tokens, 1024),
-            }
-        )
-        own_text = max(own_text, settings.cocurve.refit_tokens * 9 // 10)
-    return settings.with_defaults(
+    if settings.uses_cocurve:
+        settings = _with_cocurve(settings, student, widest, room)
+    return _with_own_text(settings).with_defaults(
         {
             "align": _clamp(2 ** (widest // 48).bit_length() // 2, 1, 128),
             "train.freeze_embeddings": settings.tokens < 1000 * student.config.vocab_size,
-            "train.own_text_tokens": own_text,
             "train.validation_tokens": _clamp(settings.tokens // 32, 8192, 2**20),
         }
     )
@@ -48,18 +48,65 @@ def with_sizes(settings: Settings, student: Architecture) -> Settings:
 
 def _with_method(settings: Settings) -> Settings:
     """Settings of a method ask for that method, and are never silently ignored."""
-    given = {key.partition(".")[0] for key in settings.given()}
-    wants_gates = "digs" in given or settings.train.dense_steps
-    small = settings.tokens <= MOST_TOKENS_FOR_COCURVE or "cocurve" in given
-    settings = settings.with_defaults({"method": "cocurve" if small and not wants_gates else "digs"})
-    if settings.method == "digs" and not settings.tokens:
+    given = {key for key, value in settings.given().items() if value is not None}
+
+    def asked(*prefixes: str) -> list[str]:
+        return sorted(key for key in given if key.startswith(prefixes))
+
+    for_gates = asked("digs.", "cocurve.cut_share") + ["train.dense_steps"] * bool(settings.train.dense_steps)
+    gates = for_gates or settings.tokens > MOST_TOKENS_WITHOUT_GATES
+    settings = settings.with_defaults({"method": "cocurve+digs" if gates else "cocurve"})
+    if settings.uses_gates and not settings.tokens:
         raise UserError("DIGS trains, so it needs a budget, such as --tokens 250k.")
-    if wants_gates if settings.method == "cocurve" else "cocurve" in given:
-        others = "digs.* and train.dense_steps" if settings.method == "cocurve" else "cocurve.*"
-        raise UserError(f"The settings {others} do not apply to --method {settings.method}.")
     if settings.teacher and not settings.tokens:
         raise UserError("--teacher is for training, so it needs a budget, such as --tokens 250k.")
+    unused = {"cocurve": for_gates, "digs": asked("cocurve.", "published.", "curvature")}.get(settings.method)
+    if unused:
+        raise UserError(f"The setting {unused[0]} does not apply to --method {settings.method}.")
+    if not settings.uses_cocurve:
+        return settings
+    settings = settings.with_defaults({"cocurve.protocol": "published" if asked("published.") else "rounds"})
+    protocol = settings.cocurve.protocol
+    if unused := asked("published.") if protocol == "rounds" else asked("cocurve.step", "cocurve.refit_lr"):
+        raise UserError(f"The setting {unused[0]} does not apply to cocurve.protocol={protocol}.")
     return settings
+
+
+def _with_cocurve(settings: Settings, student: Architecture, widest: int, room: int) -> Settings:
+    most = room // (2 * student.hidden_size + widest)  # a refit holds two residual streams and one sublayer's features
+    if (asked := settings.cocurve.refit_tokens or 0) > most:
+        raise UserError(f"cocurve.refit_tokens cannot be {asked}: the memory of these ranks has room for {most}.")
+    size = _clamp(8 * widest, 2**10, min(2**16, most // 8))
+    if settings.uses_gates:
+        settings = settings.with_defaults({"cocurve.cut_share": 2 / 3})
+    if settings.cocurve.protocol == "published":
+        return settings.with_defaults(_PUBLISHED | {"cocurve.refit_tokens": 2 * size})
+    return settings.with_defaults(
+        {
+            "cocurve.step": 0.1,
+            "cocurve.curvature_tokens": size * 2 // 3,
+            "cocurve.refit_tokens": size * (8 if settings.data else 5),  # own text must be written first
+            "cocurve.refit_lr": _rounded(0.36 / math.sqrt(student.hidden_size)),
+        }
+    )
+
+
+def _with_own_text(settings: Settings) -> Settings:
+    calibration = max(settings.cocurve.refit_tokens or 0, settings.cocurve.curvature_tokens or 0)
+    usual = min(OWN_TEXT_SHARE, OWN_TEXT_EPOCHS * MOST_OWN_TOKENS / max(settings.tokens, 1))
+    settings = settings.with_defaults({"own_text": _rounded(usual) if settings.data else 1})
+    if (settings.own_text == 1) == bool(settings.data):
+        cause = "would leave --data unused" if settings.data else "needs --data for the other rows"
+        raise UserError(f"--own-text {settings.own_text:g} {cause}.")
+    training = settings.tokens / OWN_TEXT_EPOCHS if settings.data else settings.tokens
+    tokens = min(math.ceil(settings.own_text * max(calibration, training)), MOST_OWN_TOKENS)
+    return settings.with_defaults({"train.own_text_tokens": tokens}) if tokens else settings
+
+
+def with_calibration_batch(settings: Settings, ranks: int) -> Settings:
+    """About 100 steps for the last refit, and a row at least for every rank."""
+    rows = max(settings.cocurve.refit_tokens // 96 // settings.seq_len, 2)
+    return settings.with_defaults({"cocurve.batch_tokens": -(-rows // ranks) * ranks * settings.seq_len})
 
 
 def with_batch(settings: Settings, ranks: int) -> Settings:
@@ -93,7 +140,7 @@ def with_schedule(settings: Settings, student: Architecture, tokens_per_step: fl
             ),
         }
     )
-    return _with_gates(settings, steps, scale, other_teacher) if settings.method == "digs" else settings
+    return _with_gates(settings, steps, scale, other_teacher) if settings.uses_gates else settings
 
 
 def _with_gates(settings: Settings, steps: int, scale: float, other_teacher: bool) -> Settings:

@@ -2,6 +2,7 @@
 
 import fcntl
 import json
+import shutil
 from collections.abc import Iterator
 from contextlib import contextmanager
 from pathlib import Path
@@ -10,12 +11,14 @@ from typing import Any
 import yaml
 
 from dsprune import files
+from dsprune.cocurve.saved import basis
 from dsprune.config import Settings
+from dsprune.data import Corpus, Mixture, OwnText
 from dsprune.errors import UserError, blaming
 
 FORMAT_VERSION = 1
 # Settings that do not alter what a run computes.
-_FREE_TO_CHANGE = ("out", "micro_batch", "checkpoint_every", "ds_config", "runtime.")
+_FREE_TO_CHANGE = ("out", "micro_batch", "checkpoint_every", "ds_config", "curvature", "runtime.")
 
 
 class RunFolder:
@@ -24,10 +27,21 @@ class RunFolder:
         self.marker, self.config, self.summary = path / "run.json", path / "config.yaml", path / "summary.json"
         self.data, self.own_text, self.rounds = path / "data", path / "own-text", path / "cocurve"
         self.checkpoints, self.tensorboard, self.model = path / "checkpoints", path / "tensorboard", path / "model"
+        self.curvature = path / "curvature"
         self._lock = path / ".dsprune.lock"
 
     def milestones(self, sparsities: list[float]) -> dict[float, Path]:
         return {sparsity: self.path / "milestones" / f"{100 * sparsity:g}" for sparsity in sparsities}
+
+    def text(self, settings: Settings) -> Mixture:
+        """The data must be prepared. The model's own text may be still to write."""
+        own = None
+        if settings.own_text:
+            own = OwnText(
+                self.own_text, seq_len=settings.seq_len, tokens=settings.train.own_text_tokens, seed=settings.seed
+            )
+        corpus = Corpus(self.data) if settings.data else None
+        return Mixture(corpus, own, settings.own_text, settings.seq_len, settings.seed)
 
     def begun_with(self) -> dict[str, Any] | None:
         """The resolved settings, once training has begun. config.yaml is the user's copy, and is never read back."""
@@ -49,7 +63,7 @@ class RunFolder:
             try:
                 yield
             except UserError:
-                if not self.begun_with() and not self.own_text.exists():  # refused before it began: leave no trace
+                if not self.begun_with():  # refused before it began: leave no trace
                     for path in self.data, self.marker, self._lock:
                         files.remove(path)
                     if not existed:
@@ -92,6 +106,26 @@ class RunFolder:
         _write_json(self.marker, record | {"data": data_fingerprint, "settings": _binding(settings.flat())})
         with files.atomic(self.config) as path:
             path.write_text(yaml.safe_dump(settings.model_dump(mode="json"), sort_keys=False))
+
+    def check_can_borrow(self, lender: "RunFolder", settings: Settings, data_fingerprint: str) -> None:
+        """Refuse unless the lender's curvature is what this run would measure."""
+        theirs = lender._record()
+        if not theirs.get("settings") or not lender.curvature.is_dir():
+            raise UserError(f"--curvature {lender.path} is not a run in which CoCurve has measured anything.")
+        then, now = basis(theirs["settings"]), basis(settings.flat())
+        changes = [f"{key} was {then[key]} and is now {now[key]}" for key in now if then[key] != now[key]]
+        if theirs["fingerprints"]["model"] != self._record()["fingerprints"]["model"]:
+            changes.append("the model has other weights")
+        if theirs["data"] != data_fingerprint:
+            changes.append("the data differs")
+        if changes:
+            raise UserError(f"The curvature in {lender.path} does not apply: {'; '.join(changes)}.")
+
+    def borrow_from(self, lender: "RunFolder") -> None:
+        for theirs, ours in (lender.own_text, self.own_text), (lender.curvature, self.curvature):
+            if theirs.is_dir() and not ours.exists():
+                with files.atomic(ours) as partial:
+                    shutil.copytree(theirs, partial, ignore=shutil.ignore_patterns(".*"))
 
     def write_summary(self, summary: dict[str, Any]) -> None:
         _write_json(self.summary, {"format_version": FORMAT_VERSION} | summary)

@@ -16,7 +16,7 @@ PUBLISHED = Qwen2Config(
 def resolved(tokens, ranks=1, other_teacher=False, **given):
     model = Architecture(PUBLISHED)
     settings = parse_settings({"model": "m", "out": "o", "sparsity": 0.33, "tokens": tokens, "method": "digs"} | given)
-    settings = recipe.with_sizes(settings, model)
+    settings = recipe.with_sizes(settings, model, room=2**34)
     settings = settings.with_defaults({"seq_len": recipe.default_seq_len(settings, model, conversations=False)})
     settings = recipe.with_batch(settings, ranks)
     return recipe.with_schedule(settings, model, settings.batch_tokens, other_teacher)
@@ -42,6 +42,25 @@ def test_what_the_user_sets_is_kept():
     settings = resolved("1.5M", **{"train.lr": "3e-5", "digs.prune_share": 0.9, "batch_tokens": "4096"})
     assert (settings.tokens, settings.train.lr, settings.digs.prune_share) == (1_500_000, 3e-5, 0.9)
     assert settings.batch_tokens == 4096
+
+
+@pytest.mark.parametrize(
+    ("given", "method"),
+    [
+        ({"tokens": "250k"}, "cocurve"),
+        ({"tokens": "100B"}, "cocurve+digs"),
+        ({"tokens": "250k", "digs.gate_lr": 0.1}, "cocurve+digs"),
+    ],
+)
+def test_auto_always_starts_with_cocurve(given, method):
+    assert resolved(method="auto", **given).method == method
+
+
+@pytest.mark.parametrize("tokens", ["250k", "100B"])
+def test_own_text_is_bounded_and_not_repeated_much(tokens):
+    settings = resolved(tokens, data="text.jsonl")
+    assert settings.train.own_text_tokens <= 20_000_000
+    assert 0 < settings.own_text * settings.tokens <= 4 * settings.train.own_text_tokens
 
 
 def test_the_settings_page_is_current():

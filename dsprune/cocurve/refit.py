@@ -1,6 +1,13 @@
-"""Refitting a sliced model, front to back, so that its residual stream follows the dense model's."""
+"""Refitting a sliced model, front to back, so that its residual stream follows the dense model's.
 
-from collections.abc import Iterable, Iterator
+Each sublayer is a least-squares problem of its own, in which it also makes up for the errors before it. Its inner
+projections enter nonlinearly and get one pass of Adam. The output projection is then solved for.
+"""
+
+import math
+from collections.abc import Iterator, Sequence
+from random import Random
+from typing import NamedTuple
 
 import torch
 import torch.distributed as dist
@@ -8,34 +15,99 @@ from torch import Tensor
 
 from dsprune.cocurve.calibration import Calibration, token_scales
 from dsprune.cocurve.least_squares import damping_for, ridge
-from dsprune.cocurve.streaming import StreamedModel
+from dsprune.cocurve.streaming import Context, StreamedModel, Sublayer
+from dsprune.models.families import Space
+
+_ATTENTION_LR = 0.6  # of the FFN's
+_BETAS = 0.5, 0.95
+_WARMUP_STEPS, _FEWEST_STEPS = 3, 12
+
+
+class _Lesson(NamedTuple):
+    """One part of the calibration rows, as a sublayer meets it."""
+
+    hidden: Tensor
+    context: Context
+    target: Tensor  # the dense model's stream after the sublayer
+    scales: Tensor
+
+    def error(self, output: Tensor) -> Tensor:
+        return (self.target - (self.hidden + output)).flatten(0, 1).mul_(self.scales)
 
 
 @torch.no_grad()
-def refit(sliced: StreamedModel, dense: StreamedModel, calibration: Calibration) -> Iterator[tuple[str, Tensor]]:
-    """The new tensors of the blocks, the same on every rank. Each sublayer also makes up for the errors before it."""
+def refit(
+    sliced: StreamedModel, dense: StreamedModel, calibration: Calibration, lr: float
+) -> Iterator[tuple[str, Tensor]]:
+    """The new tensors of the blocks, the same on every rank."""
     hidden, contexts = sliced.enter(calibration.parts)
     targets = list(hidden)
     for sublayer, original in zip(sliced.sublayers(), dense.sublayers(), strict=True):
-        targets = list(map(original, targets, contexts))
+        lessons = []
+        for index, (context, real) in enumerate(zip(contexts, calibration.real, strict=True)):
+            targets[index] = original(targets[index], context)
+            lessons.append(_Lesson(hidden[index], context, targets[index], token_scales(targets[index], real)))
+        if lr and not sublayer.is_empty:
+            _descend(sublayer, lessons, lr * (_ATTENTION_LR if sublayer.space is Space.QUERY else 1))
         features = list(map(sublayer.features, hidden, contexts))
         if not sublayer.is_empty:
-            errors = (
-                (feature, target.float() - own - sublayer.output(feature), token_scales(target, real))
-                for feature, own, target, real in zip(features, hidden, targets, calibration.real, strict=True)
-            )
-            sublayer.output.weight += _regress(errors, calibration.tokens)
-        hidden = [own + sublayer.output(feature) for own, feature in zip(hidden, features, strict=True)]
+            _solve_output(sublayer, lessons, features, calibration.tokens)
+        del lessons
+        for index, feature in enumerate(features):
+            hidden[index] = sublayer.output(feature).add_(hidden[index])
         yield from ((name, parameter.data) for name, parameter in sublayer.parameters.items())
 
 
-def _regress(parts: Iterable[tuple[Tensor, Tensor, Tensor]], tokens: int) -> Tensor:
-    """Least squares over the (features, targets, token scales) of all ranks."""
-    sums = None
-    for features, targets, scales in parts:
-        both = torch.cat([features.flatten(0, 1) * scales, targets.flatten(0, 1) * scales], dim=1)
-        product = both[:, : features.shape[-1]].T @ both
-        sums = product if sums is None else sums.add_(product)
-    assert sums is not None
+def _descend(sublayer: Sublayer, lessons: Sequence[_Lesson], lr: float) -> None:
+    """One step a batch, on all the matrices. It is undone unless it helps on the batch that is kept back."""
+    kept_back, *steps = Random(sublayer.name).sample(lessons, len(lessons))
+    before, energy = _squared_error(sublayer, kept_back)
+    if len(steps) < _FEWEST_STEPS or not before:
+        return
+    lr *= math.sqrt(min(before / max(energy, 1e-30), 2))  # a small error calls for small changes
+    weights = [parameter for parameter in sublayer.parameters.values() if parameter.ndim == 2]
+    originals, masters = ([weight.to(dtype, copy=True) for weight in weights] for dtype in (None, torch.float32))
+    grads = masters[0].new_empty(sum(map(torch.numel, masters)))
+    for master, grad in zip(masters, grads.split([master.numel() for master in masters]), strict=True):
+        master.grad = grad.view_as(master)
+    groups = [{"params": [master], "lr": lr * master.norm().item() / math.sqrt(master.numel())} for master in masters]
+    optimizer = torch.optim.Adam(groups, betas=_BETAS, eps=1e-20, fused=True)
+    schedule = torch.optim.lr_scheduler.LambdaLR(
+        optimizer, lambda step: min((step + 1) / _WARMUP_STEPS, 1, 2 * (1 - step / len(steps)))
+    )
+    for weight in weights:
+        weight.requires_grad_()
+    for lesson in steps:
+        with torch.enable_grad():
+            output = sublayer.output(sublayer.features(lesson.hidden, lesson.context))
+        found = torch.autograd.grad(output, weights, lesson.error(output).mul_(-lesson.scales).view_as(output))
+        torch._foreach_copy_([master.grad for master in masters], found)  # type: ignore[misc]
+        dist.all_reduce(grads)
+        optimizer.step()
+        schedule.step()
+        torch._foreach_copy_(weights, masters)
+    for weight in weights:
+        weight.requires_grad_(False)
+    after, _ = _squared_error(sublayer, kept_back)
+    if not after < before:
+        torch._foreach_copy_(weights, originals)
+
+
+def _squared_error(sublayer: Sublayer, lesson: _Lesson) -> list[float]:
+    """And the squared size of the sublayer's output."""
+    output = sublayer.output(sublayer.features(lesson.hidden, lesson.context))
+    sums = torch.stack([lesson.error(output), output.flatten(0, 1) * lesson.scales]).float().square().sum((1, 2))
     dist.all_reduce(sums)
-    return ridge(sums[:, : len(sums)], sums[:, len(sums) :], damping_for(len(sums), tokens))
+    return sums.tolist()
+
+
+def _solve_output(sublayer: Sublayer, lessons: Sequence[_Lesson], features: Sequence[Tensor], tokens: int) -> None:
+    weight = sublayer.output.weight
+    outputs, inputs = weight.shape
+    sums = weight.new_zeros(inputs, inputs + outputs, dtype=torch.float32)
+    for lesson, feature in zip(lessons, features, strict=True):
+        scaled = feature.flatten(0, 1) * lesson.scales
+        sums[:, :inputs] += scaled.T @ scaled
+        sums[:, inputs:] += scaled.T @ lesson.error(sublayer.output(feature))
+    dist.all_reduce(sums)
+    weight += ridge(sums[:, :inputs], sums[:, inputs:], damping_for(inputs, tokens / 4))

@@ -1,29 +1,16 @@
-"""The rounds of a CoCurve run: measure, cut a part, refit. Each leaves a model, so a stopped run loses one at most."""
+"""The default protocol: measure, cut a part, refit, and again. Each round leaves a model."""
 
-import itertools
-from collections.abc import Iterator
 from dataclasses import dataclass
-from pathlib import Path
 
-import torch
 from torch import Tensor
 from tqdm import tqdm
 
-from dsprune import files
-from dsprune.cocurve.calibration import Calibration
 from dsprune.cocurve.curvature import measure
 from dsprune.cocurve.refit import refit
-from dsprune.cocurve.streaming import StreamedModel
+from dsprune.cocurve.stage import Stage
 from dsprune.config import Settings
-from dsprune.data import Batch, Stream
 from dsprune.distill.checkpoint import StudentState
-from dsprune.distill.loss import compare
-from dsprune.distill.pair import Quality
-from dsprune.export.hf import export_hf, write_model
-from dsprune.models.folder import open_model
 from dsprune.models.source import ModelSource
-from dsprune.models.weights import StoredTensors, write_tensors
-from dsprune.parallel.world import World
 from dsprune.units.layout import Units
 from dsprune.units.selector import select
 from dsprune.units.slicing import slice_model
@@ -36,13 +23,13 @@ class Round:
     refitted_rows: range
 
 
-def plan_rounds(settings: Settings, stream: Stream) -> list[Round]:
-    """Even steps to the target, and a stop at each milestone. Models that are kept get the full refit."""
-    cocurve, kept = settings.cocurve, {*settings.milestones, settings.sparsity}
-    even = (settings.sparsity * step / cocurve.rounds for step in range(1, cocurve.rounds))
-    tokens_per_row = stream.tokens_in(1)
-    rounds, row = [], stream.rows_per_epoch  # the second epoch, whose order is not that of any training after it
-    for sparsity in sorted(kept.union(step for step in even if min(abs(step - stop) for stop in kept) > 0.01)):
+def plan_rounds(settings: Settings, tokens_per_row: float) -> list[Round]:
+    """Fixed steps, so that runs to different sparsities begin alike. Models that are kept get the full refit."""
+    cocurve, kept = settings.cocurve, settings.cocurve_stops
+    steps = (round(cocurve.step * count, 9) for count in range(1, int(kept[-1] / cocurve.step) + 1))
+    on_the_way = [step for step in steps if min(abs(step - stop) for stop in kept) > cocurve.step / 3]
+    rounds, row = [], 0
+    for sparsity in sorted(kept + on_the_way):
         refit_tokens = cocurve.refit_tokens if sparsity in kept else cocurve.curvature_tokens
         measured = range(row, row + max(1, round(cocurve.curvature_tokens / tokens_per_row)))
         refitted = range(measured.stop, measured.stop + max(1, round(refit_tokens / tokens_per_row)))
@@ -51,75 +38,35 @@ def plan_rounds(settings: Settings, stream: Stream) -> list[Round]:
     return rounds
 
 
-def calibration_tokens(settings: Settings, stream: Stream) -> int:
-    rows = sum(len(plan.measured_rows) + len(plan.refitted_rows) for plan in plan_rounds(settings, stream))
-    return round(stream.tokens_in(rows))
+def prune_in_rounds(stage: Stage) -> StudentState:
+    rounds, done = plan_rounds(stage.settings, stage.text.tokens_in(1)), stage.finished_rounds()
+    student = stage.adopt_round(done, rounds[done - 1].sparsity) if done else StudentState.fresh(stage.dense)
+    shown = stage.world.is_main and done < len(rounds)
+    for number in tqdm(range(done + 1, len(rounds) + 1), desc="measure, cut, refit", unit="round", disable=not shown):
+        _cut_and_refit(stage, student, rounds[:number])
+        student = stage.adopt_round(number, rounds[number - 1].sparsity)
+    return student
 
 
-@dataclass(frozen=True)
-class CoCurve:
-    world: World
-    settings: Settings
-    dense: ModelSource
-    stream: Stream
-
-    def run(self, folder: Path, milestones: dict[float, Path]) -> StudentState:
-        world, rounds = self.world, plan_rounds(self.settings, self.stream)
-        paths = [folder / f"round-{number}" for number in range(1, len(rounds) + 1)]
-        done = world.on_main(lambda: max((index + 1 for index, path in enumerate(paths) if path.exists()), default=0))
-        state = _open_round(paths[done - 1]) if done else StudentState.fresh(self.dense)
-        for index in tqdm(range(len(rounds)), desc="measure, cut, refit", unit="round", disable=not world.is_main):
-            if index >= done:
-                self._round(state, rounds[index], paths[index])
-                state = _open_round(paths[index])
-            with world.agreeing():
-                if world.is_main and index >= done - 1:
-                    if (milestone := milestones.get(rounds[index].sparsity)) and not milestone.exists():
-                        export_hf(state.model, milestone)
-                    for earlier in paths[:index]:
-                        files.remove(earlier)
-        return state
-
-    def validate(self, model: ModelSource, teacher: ModelSource, rows: Batch) -> Quality:
-        parts = Calibration.share(rows, self.world).parts
-        heads = (self._streamed(source).heads(parts) for source in (model, teacher))
-        sums = torch.stack(list(map(compare, *heads, (part.labels for part in parts)))).sum(0)
-        return Quality.of(self.world.total(*sums.tolist()))
-
-    def _round(self, state: StudentState, plan: Round, path: Path) -> None:
-        world, units = self.world, Units(state.model.architecture)
-        alone, refitted = measure(self._streamed(state.model), self._calibration(plan.measured_rows), world)
-        share_kept = (1 - plan.sparsity) * Units(self.dense.architecture).total_cost / units.total_cost
-        # The second figure is the right one but the noisier, and their geometric mean chooses better than either.
-        values = (alone.double() * refitted).sqrt()
-        mask = world.on_main(lambda: select(units, values, 1 - share_kept, self.settings.align))
-        sliced = slice_model(state.model, mask)
-        blocks = refit(self._streamed(sliced), self._streamed(self.dense), self._calibration(plan.refitted_rows))
-        with world.agreeing():
-            try:
-                if world.is_main:
-                    with files.atomic(path) as partial:
-                        write_model(sliced, partial, itertools.chain(blocks, _outside_blocks(sliced)))
-                        write_tensors(partial, "units", [("ids", state.unit_ids[mask])])
-            finally:
-                for _ in blocks:  # every rank takes part in the whole refit, even after a failed write
-                    pass
-
-    def _calibration(self, rows: range) -> Calibration:
-        with self.world.agreeing():
-            batch = self.stream.read(rows)
-        return Calibration.share(batch, self.world, seed=self.settings.seed + rows.start)
-
-    def _streamed(self, source: ModelSource) -> StreamedModel:
-        return StreamedModel(source, getattr(torch, self.settings.dtype), self.world.device, self.settings.seq_len)
+def _cut_and_refit(stage: Stage, student: StudentState, rounds: list[Round]) -> None:
+    settings, plan = stage.settings, rounds[-1]
+    units = Units(student.model.architecture, origin=stage.dense.architecture)
+    values = _values(stage, student.model, rounds)
+    mask = stage.world.on_main(lambda: select(units, values, plan.sparsity, settings.align))
+    sliced = slice_model(student.model, mask)
+    models = stage.streamed(sliced), stage.streamed(stage.dense)
+    blocks = refit(*models, stage.calibration(plan.refitted_rows), settings.cocurve.refit_lr)
+    stage.write_round(len(rounds), sliced, blocks, iter([("ids", student.unit_ids[mask]), ("values", values[mask])]))
 
 
-def _outside_blocks(model: ModelSource) -> Iterator[tuple[str, Tensor]]:
-    architecture = model.architecture
-    return (
-        (name, model.weights[name]) for name in architecture.shapes if not name.startswith(architecture.family.layers)
-    )
-
-
-def _open_round(path: Path) -> StudentState:
-    return StudentState(open_model(str(path)), StoredTensors(path.glob("units-*"))["ids"].clone())
+def _values(stage: Stage, model: ModelSource, rounds: list[Round]) -> Tensor:
+    """Of the units of the model that all but the last of `rounds` have left."""
+    settings, cocurve = stage.settings, stage.settings.cocurve
+    refits = settings.align, cocurve.refit_lr, cocurve.batch_tokens
+    saved = stage.curvature([(plan.sparsity, plan.refitted_rows.stop, refits) for plan in rounds[:-1]])
+    if not (found := saved.read()):
+        calibration = stage.calibration(rounds[-1].measured_rows)
+        alone, refitted = measure(stage.streamed(model), calibration, stage.world, stage.spill)
+        saved.write(found := {"alone": alone, "refitted": refitted})
+    # The second figure is the right one but the noisier, and their geometric mean chooses better than either.
+    return (found["alone"].double() * found["refitted"]).sqrt()

@@ -9,6 +9,7 @@ from torch import Tensor, nn
 
 from dsprune.distill.loss import Head
 from dsprune.distill.pair import MicroBatch
+from dsprune.errors import UserError
 from dsprune.models.families import Space
 from dsprune.models.source import ModelSource
 from dsprune.parallel.blocks import choose_attention
@@ -26,6 +27,10 @@ class Sublayer:
     inner: Any  # the stock attention or FFN, without its output projection
     output: Any
     parameters: dict[str, Tensor]  # by their names in the model
+
+    @property
+    def name(self) -> str:
+        return f"{self.layer}-{self.space.value}"
 
     @property
     def is_empty(self) -> bool:
@@ -50,7 +55,7 @@ class StreamedModel:
     def __init__(self, source: ModelSource, dtype: torch.dtype, device: torch.device, seq_len: int) -> None:
         self.source, self._dtype, self._device = source, dtype, device
         self._family = family = source.architecture.family
-        self._shell = source.assemble(lambda name: self._parameter(name, not name.startswith(family.layers)), device)
+        self._shell = source.without_blocks(dtype, device)
         choose_attention(self._shell, device, dtype, seq_len)
         self._recorders = self._shell.get_submodule(family.layers)
         self._blocks = list(self._recorders)
@@ -77,15 +82,19 @@ class StreamedModel:
             parameters: dict[str, Tensor] = {}
             for name, module in zip(names, modules, strict=True):
                 prefix = f"{self._family.layers}.{index}.{name}."
-                state = {key: self._parameter(prefix + key) for key in module.state_dict()}
+                state = {
+                    key: self.source.parameter(prefix + key, self._dtype, self._device) for key in module.state_dict()
+                }
                 module.load_state_dict(state, assign=True)
                 parameters |= {prefix + key: value for key, value in state.items()}
             output = getattr(inner, output_name)
             setattr(inner, output_name, nn.Identity())
-            yield Sublayer(index, space, norm, inner, output, parameters)
-            setattr(inner, output_name, output)
-            for module in modules:
-                module.to("meta")
+            try:
+                yield Sublayer(index, space, norm, inner, output, parameters)
+            finally:
+                setattr(inner, output_name, output)
+                for module in modules:
+                    module.to("meta")
 
     def head(self, hidden: Tensor, part: MicroBatch) -> Head:
         normed = self._shell.get_submodule(self._family.final_norm)(hidden)
@@ -98,7 +107,5 @@ class StreamedModel:
             hidden = list(map(sublayer, hidden, contexts))
         return list(map(self.head, hidden, parts))
 
-    def _parameter(self, name: str, load: bool = True) -> nn.Parameter:
-        if load:
-            return nn.Parameter(self.source.weights[name].to(self._device, self._dtype, copy=True), False)
-        return nn.Parameter(torch.empty(self.source.architecture.shapes[name], device="meta"), False)
+    def not_finite(self) -> UserError:
+        return UserError(f"The model's predictions or gradients are not finite in {self._dtype}. Check its weights.")

@@ -2,7 +2,8 @@
 
 from dsprune.data.corpus import Corpus, prepare
 from dsprune.data.inspection import inspect
-from dsprune.data.own_text import own_text_parts, write_own_text
+from dsprune.data.mixture import Mixture
+from dsprune.data.own_text import OwnText
 from dsprune.data.packing import pack
 from dsprune.data.sources import check_sources
 from dsprune.data.stream import Batch, Stream
@@ -10,11 +11,11 @@ from dsprune.data.stream import Batch, Stream
 __all__ = [
     "Batch",
     "Corpus",
+    "Mixture",
+    "OwnText",
     "Stream",
     "check_sources",
     "inspect",
-    "own_text_parts",
     "pack",
     "prepare",
-    "write_own_text",
 ]

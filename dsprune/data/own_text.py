@@ -1,123 +1,91 @@
-"""Training data that the model writes itself.
-
-Every row of a batch runs to the same length, going on to another document or another turn when one ends. So no
-step computes a finished row, nothing is padded, and the size of a part is known before it is written.
-"""
+"""The text that a model wrote for its own pruning: which parts there are, and reading them as rows."""
 
 import math
-from collections import deque
-from collections.abc import Iterable, Sequence
+from collections.abc import Sequence
+from dataclasses import dataclass
 from pathlib import Path
-from typing import Any
 
-import orjson
 import torch
+from torch.nn.functional import pad
 
-from dsprune.data.encoding import Encoder
-from dsprune.data.holdout import SHARE
-from dsprune.data.sampling import Sampler
-from dsprune.data.shuffle import keyed
-from dsprune.errors import UserError
-from dsprune.files import atomic
+from dsprune import tensor_files
+from dsprune.data.documents import IGNORED
+from dsprune.data.openers import kinds
+from dsprune.data.shuffle import keyed, shuffled
+from dsprune.data.stream import Batch
 
-MAX_ROWS = 128
+FORMAT_VERSION = 1
 MAX_LENGTH = 1024
-MAX_PART_TOKENS = 2**16  # bounds the KV cache
-QUESTION_SHARE = 1 / 3  # of a row, at most
+PART_PIECES = 16
+HELD_OUT_TOKENS = 2048  # of each kind
+GENERAL_WEIGHT = 3  # of prose and of chat against each other kind, where no data of the user's stands in for them
 
 
-def part_shape(seq_len: int) -> tuple[int, int]:
-    length = seq_len // math.ceil(seq_len / MAX_LENGTH)  # so that whole conversations fill a training row
-    return min(MAX_ROWS, MAX_PART_TOKENS // length), length
+@dataclass(frozen=True)
+class Part:
+    name: str
+    kinds: list[str]  # one for each piece
 
 
-def own_text_parts(tokens: int, seq_len: int) -> int:
-    """How many parts give `tokens` tokens to train on, besides those held out."""
-    return max(1, math.ceil(tokens / (1 - SHARE) / math.prod(part_shape(seq_len))))
+class OwnText:
+    """Pieces of equal length, of which a row holds one or several. A piece is the same however many are written."""
 
+    def __init__(self, folder: Path, *, seq_len: int, tokens: int, seed: int) -> None:
+        self.folder, self.seq_len, self.seed = folder, seq_len, seed
+        self.pieces_per_row = math.ceil(seq_len / MAX_LENGTH)
+        self.length = seq_len // self.pieces_per_row
+        self.tokens_per_row = self.length * self.pieces_per_row
+        self.rows = math.ceil(tokens / self.tokens_per_row)
 
-def write_own_text(model: Any, tokenizer: Any, folder: Path, parts: Iterable[int], *, seq_len: int, seed: int) -> None:
-    """Write each part that `folder` lacks, as JSONL of token ids. A part depends on the seed and its number."""
-    encoder = Encoder(tokenizer)
-    rows, length = part_shape(seq_len)
-    script = Script(encoder, length) if tokenizer.chat_template else None
-    for part in parts:
-        path = folder / f"part-{part:06d}.jsonl"
-        if path.exists():
-            continue
-        writers = [Dialogue(script) if script else Prose(encoder) for _ in range(rows)]
-        fill(writers, Sampler(model, encoder.size, length, keyed("own text", seed, part)), length)
-        with atomic(path) as partial:
-            partial.write_bytes(b"".join(orjson.dumps(writer.record()) + b"\n" for writer in writers))
+    def missing_parts(self, can_chat: bool, alone: bool) -> list[Part]:
+        every = kinds(can_chat)
+        cycle = every + [kind for kind in every if kind in ("prose", "chat")] * (GENERAL_WEIGHT - 1) * alone
+        held_out_pieces = math.ceil(HELD_OUT_TOKENS / self.tokens_per_row) * self.pieces_per_row
+        parts = [Part(f"held-out-{kind}", [kind] * held_out_pieces) for kind in every] + [
+            Part(_part_name(first), [cycle[piece % len(cycle)] for piece in range(first, first + PART_PIECES)])
+            for first in range(0, self.rows * self.pieces_per_row, PART_PIECES)
+        ]
+        return [part for part in parts if not self._path(part.name).exists()]
 
+    def store(self, part: Part, ids: list[list[int]], scored: list[list[bool]]) -> None:
+        """Each piece comes with the token after it."""
+        tensors = {"ids": torch.tensor(ids, dtype=torch.int32), "scored": torch.tensor(scored)}
+        tensor_files.write(self._path(part.name), tensors, FORMAT_VERSION)
 
-def fill(writers: Sequence["Prose | Dialogue"], sampler: Sampler, length: int) -> None:
-    fresh = torch.tensor([writer.ids for writer in writers])
-    for _ in range(length - fresh.shape[1]):
-        for writer, token in zip(writers, sampler.next_tokens(fresh), strict=True):
-            writer.add(token)
-        fresh = torch.tensor([writer.ids[-1:] for writer in writers])
-
-
-class Prose:
-    """A base model's row: whatever follows the start of a document."""
-
-    def __init__(self, encoder: Encoder) -> None:
-        self.encoder = encoder
-        self.ids = list(encoder.bos or [encoder.end_of_text])
-
-    def add(self, token: int) -> None:
-        self.ids.append(token)
-
-    def record(self) -> dict[str, list[int]]:
-        return {"input_ids": [*self.ids[0 if self.encoder.bos else 1 :], self.encoder.end_of_text]}
-
-
-class Script:
-    """The tokens that the chat template puts around turns."""
-
-    def __init__(self, encoder: Encoder, length: int) -> None:
-        template = encoder.template
-        opening, to_response = map(encoder.ids, template.around("user"))
-        between = template.around("user", "assistant", "user")[2]
-        closing = template.closing if between.startswith(template.closing) else ""
-        self.opening = encoder.missing_bos(opening) + opening or [encoder.end_of_text]
-        self.to_response = [(token, False) for token in to_response]
-        self.to_question = [(token, True) for token in encoder.ids(closing)]
-        self.to_question += [(token, False) for token in encoder.ids(between[len(closing) :])]
-        self.stops = {*template.special, encoder.end_of_text}
-        overhead = len(self.opening) + len(to_response)
-        self.max_question = int((length - overhead) * QUESTION_SHARE)
-        if self.max_question < 1:
-            raise UserError(
-                f"the model's chat template takes {overhead} tokens, which leaves no room in {length} for the model "
-                "to write a conversation. Raise --seq-len, or give --data"
+    def read(self, rows: Sequence[int]) -> Batch:
+        """Any rows. The first epoch keeps the order of writing, in which the kinds alternate."""
+        pieces: list[int] = []
+        for epoch, place in (divmod(row, self.rows) for row in rows):
+            number = shuffled(place, self.rows, keyed("own order", self.seed, epoch)) if epoch else place
+            pieces += range(number * self.pieces_per_row, (number + 1) * self.pieces_per_row)
+        parts = {name: self._load(name) for name in set(map(_part_name, pieces))}
+        return self._as_rows(
+            *(
+                torch.stack([parts[_part_name(piece)][key][piece % PART_PIECES] for piece in pieces])
+                for key in ("ids", "scored")
             )
+        )
+
+    def held_out(self) -> dict[str, Batch]:
+        """By kind. Nothing is calibrated or trained on these."""
+        written = (kind for kind in kinds(can_chat=True) if self._path(f"held-out-{kind}").exists())
+        return {kind: self._as_rows(**self._load(f"held-out-{kind}")) for kind in written}
+
+    def _as_rows(self, ids: torch.Tensor, scored: torch.Tensor) -> Batch:
+        def laid_out(pieces: torch.Tensor, filler: int) -> torch.Tensor:
+            rows = pieces.long().reshape(-1, self.tokens_per_row)
+            return pad(rows, (0, self.seq_len - self.tokens_per_row), value=filler)
+
+        inputs, labels = laid_out(ids[:, :-1], 0), laid_out(ids.where(scored, IGNORED)[:, 1:], IGNORED)
+        positions = (torch.arange(self.seq_len) % self.length).repeat(len(inputs), 1)
+        return Batch(inputs, positions, labels != IGNORED, labels, torch.full([len(inputs)], self.tokens_per_row))
+
+    def _load(self, name: str) -> dict[str, torch.Tensor]:
+        return tensor_files.read(self._path(name), FORMAT_VERSION)
+
+    def _path(self, name: str) -> Path:
+        return self.folder / f"{name}.safetensors"
 
 
-class Dialogue:
-    """An instruct model's row. It writes the user's turns too, and the script is put in when a turn ends."""
-
-    def __init__(self, script: Script) -> None:
-        self.script = script
-        self.ids = list(script.opening)
-        self.mask = [False] * len(self.ids)
-        self.scripted: deque[tuple[int, bool]] = deque()
-        self.responding = False
-        self.turn_length = 0
-
-    def add(self, token: int) -> None:
-        too_long = not self.responding and self.turn_length >= self.script.max_question
-        if not self.scripted and (token in self.script.stops or too_long):
-            self.scripted.extend(self.script.to_question if self.responding else self.script.to_response)
-            self.responding, self.turn_length = not self.responding, 0
-        if self.scripted:
-            token, scored = self.scripted.popleft()
-        else:
-            scored = self.responding
-            self.turn_length += 1
-        self.ids.append(token)
-        self.mask.append(scored)
-
-    def record(self) -> dict[str, list[int]]:
-        return {"input_ids": self.ids, "loss_mask": [int(scored) for scored in self.mask]}
+def _part_name(piece: int) -> str:
+    return f"part-{piece // PART_PIECES:06}"

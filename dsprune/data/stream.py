@@ -23,6 +23,16 @@ class Batch:
     labels: torch.Tensor  # the token that this position predicts, or -100
     lengths: torch.Tensor  # one a row: the tokens that are not padding
 
+    @classmethod
+    def joined(cls, batches: Sequence["Batch"]) -> "Batch":
+        return cls(*map(torch.cat, zip(*(vars(batch).values() for batch in batches), strict=True)))
+
+    def __getitem__(self, rows: slice | torch.Tensor) -> "Batch":
+        return Batch(*(tensor[rows] for tensor in vars(self).values()))
+
+    def __len__(self) -> int:
+        return len(self.lengths)
+
 
 class Stream:
     def __init__(self, shards: Sequence[Shard], seq_len: int, seed: int, notes: Sequence[str] = ()) -> None:

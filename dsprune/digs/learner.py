@@ -13,6 +13,7 @@ from dsprune.digs.head_ties import HeadTies
 from dsprune.digs.hook import GNCLOpt
 from dsprune.digs.multiplier import Solution
 from dsprune.digs.pacing import Pacer
+from dsprune.digs.seeding import initial_logits
 from dsprune.distill.checkpoint import Checkpoint
 from dsprune.distill.loop import Progress
 from dsprune.distill.trainer import Trainer
@@ -31,13 +32,15 @@ class _Running:
 
 
 class GateLearner:
-    def __init__(self, trainer: Trainer, settings: Settings, stage_tokens: float, steps: int) -> None:
+    def __init__(self, trainer: Trainer, settings: Settings, units: Units, stage_tokens: float, steps: int) -> None:
         self.settings, self._stage_tokens = settings, stage_tokens
         self._ids, self._device = trainer.start.unit_ids, trainer.world.device
-        self.units = Units(trainer.start.model.architecture)
+        self.units = units
         self._model = GatedModel(trainer.student, self.units)
         self._ties = HeadTies(self.units, self._device)
-        self._raw = torch.full([self.units.count], settings.digs.initial_logit, device=self._device, requires_grad=True)
+        logits = initial_logits(units, trainer.start.values, settings.sparsity, settings.digs.initial_logit)
+        self._raw = logits.to(self._device).requires_grad_()
+        self._already_cut = units.sparsity(torch.ones(units.count)).item()
         self.running = _Running()
         self._solution: Solution | None = None
         self._settle()
@@ -45,6 +48,10 @@ class GateLearner:
         self._optimizer = torch.optim.Adam([self._raw], settings.digs.gate_lr, betas=(0.9, 0.99), eps=1e-18)
         rule = settings.digs.c_g or Pacer(self.sparsity, settings.sparsity, steps)
         self._gncl = GNCLOpt(trainer.engine, self._raw, self._optimizer, rule)
+
+    @property
+    def share_done(self) -> float:
+        return (self.sparsity - self._already_cut) / (self.settings.sparsity - self._already_cut)
 
     def begin_step(self, progress: Progress) -> None:
         noise = gates.logistic_noise(self.settings.seed, progress.step, self._ids)
@@ -63,7 +70,7 @@ class GateLearner:
     def end_step(self) -> Mapping[str, float]:
         running, solution = self.running, self._solution
         # Heads first find their order freely, and are fully tied half-way to the target.
-        running.tie_strength = min(1, max(running.tie_strength, 2 * self.sparsity / self.settings.sparsity))
+        running.tie_strength = min(1, max(running.tie_strength, 2 * self.share_done))
         self._settle()
         logged = {"gates/sparsity": self.sparsity, "gates/undecided": self.undecided}
         if solution is None:
@@ -118,9 +125,8 @@ class GateLearner:
         self._model.set(self._values)
 
 
-def cut(checkpoint: Checkpoint, sparsity: float, align: int) -> tuple[Tensor, Tensor]:
+def cut(checkpoint: Checkpoint, units: Units, sparsity: float, align: int) -> tuple[Tensor, Tensor]:
     """The mask that a checkpoint's gates choose at this sparsity, and the gate values to fold into the survivors."""
-    units = Units(checkpoint.student.model.architecture)
     return _select(units, checkpoint.unit_tensors["logits"], sparsity, align), checkpoint.unit_tensors["gates"]
 
 

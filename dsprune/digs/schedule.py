@@ -10,6 +10,7 @@ from dsprune.distill.loop import Loop
 from dsprune.distill.trainer import Trainer
 from dsprune.export.hf import export_hf
 from dsprune.models.source import ModelSource
+from dsprune.units.layout import Units
 from dsprune.units.selector import TOLERANCE
 from dsprune.units.slicing import slice_model
 
@@ -20,7 +21,7 @@ _MANY_UNDECIDED = 0.5
 class Schedule:
     loop: Loop
     teacher: ModelSource
-    tokens_per_step: float
+    units: Units  # of the student before the cut
     milestones: dict[float, Path]
 
     def run(self, student: StudentState, checkpoint: Checkpoint | None) -> StudentState:
@@ -29,7 +30,9 @@ class Schedule:
         last = checkpoint if checkpoint and loop.progress.stage == "cut" else self._prune(student, checkpoint)
         self._export_milestones(last, self._missing_milestones(up_to=1))
         with loop.timed():
-            return last.student.sliced(*loop.world.on_main(lambda: cut(last, settings.sparsity, settings.align)))
+            return last.student.sliced(
+                *loop.world.on_main(lambda: cut(last, self.units, settings.sparsity, settings.align))
+            )
 
     def _prune(self, start: StudentState, resumed: Checkpoint | None) -> Checkpoint:
         loop, settings, progress = self.loop, self.loop.settings, self.loop.progress
@@ -41,8 +44,9 @@ class Schedule:
             progress.enter("prune")
             if progress.step:
                 loop.save(trainer, keep_as="dense-end")
-        stage_tokens = max(deadline - progress.stage_start_tokens, self.tokens_per_step)
-        learner = GateLearner(trainer, settings, stage_tokens, round(stage_tokens / self.tokens_per_step))
+        tokens_per_step = loop.stream.tokens_in(settings.batch_rows)
+        stage_tokens = max(deadline - progress.stage_start_tokens, tokens_per_step)
+        learner = GateLearner(trainer, settings, self.units, stage_tokens, round(stage_tokens / tokens_per_step))
         if resumed and resumed.state["method"]:
             learner.restore(resumed)
         fixed, warned = settings.digs.c_g is not None, False
@@ -71,7 +75,9 @@ class Schedule:
     def _export_milestones(self, checkpoint: Checkpoint, sparsities: list[float]) -> None:
         def export() -> None:
             for sparsity in sparsities:
-                model = slice_model(checkpoint.student.model, *cut(checkpoint, sparsity, self.loop.settings.align))
+                model = slice_model(
+                    checkpoint.student.model, *cut(checkpoint, self.units, sparsity, self.loop.settings.align)
+                )
                 export_hf(model, self.milestones[sparsity])
                 say(f"Saved the model at {sparsity:.1%} to {self.milestones[sparsity]}")
 
@@ -80,7 +86,7 @@ class Schedule:
     def _note_cut(self, learner: GateLearner, fixed: bool) -> None:
         settings, progress = self.loop.settings, self.loop.progress
         # A paced run nears its target from below, and leaves the last few units to the cut.
-        stalled = learner.sparsity < (settings.sparsity - TOLERANCE if fixed else 0.7 * settings.sparsity)
+        stalled = learner.sparsity < settings.sparsity - TOLERANCE if fixed else learner.share_done < 0.7
         warning = None
         if stalled:
             warning = f"Pruning stalled. {self._stall_cause(learner)} The cut took the rest by the order of the gates."

@@ -32,6 +32,7 @@ class StudentState:
     unit_ids: Tensor  # each unit's number in the model that the run began with
     moments: Mapping[str, Mapping[str, Tensor]] = field(default_factory=dict)
     optimizer_steps: int = 0
+    values: Tensor | None = None  # what CoCurve found each unit to be worth
 
     @classmethod
     def fresh(cls, model: ModelSource) -> "StudentState":
@@ -94,12 +95,8 @@ class CheckpointStore:
         written: set[str] = set()
         for moment in None, *MOMENTS:
             share = iter(tensors(moment))
-            with world.agreeing():
-                try:
-                    written.update(write_tensors(partial, f"{moment or 'weights'}-{world.rank:05}", share).values())
-                finally:
-                    for _ in share:  # after a failed write, the other ranks still need this one's parts
-                        pass
+            with world.finishing(share):
+                written.update(write_tensors(partial, f"{moment or 'weights'}-{world.rank:05}", share).values())
         with world.agreeing():
             checksums = {name: _checksum(partial / name) for name in written}
             for name in written:

@@ -12,7 +12,7 @@ from typing import Any, Protocol
 from torch import Tensor
 
 from dsprune.config import Settings
-from dsprune.data import Batch, Stream
+from dsprune.data import Batch, Mixture
 from dsprune.distill.checkpoint import Checkpoint, CheckpointStore, checkpoint_name
 from dsprune.distill.monitor import Monitor
 from dsprune.distill.pair import Quality
@@ -54,7 +54,7 @@ class Pruner(MicroBatchHook, Protocol):
 class Loop:
     world: World
     settings: Settings
-    stream: Stream
+    stream: Mixture
     held_out: Batch
     store: CheckpointStore
     monitor: Monitor
@@ -68,7 +68,7 @@ class Loop:
         """Take one step, or return False if the budget does not cover it."""
         started = time.perf_counter()
         world, settings, progress = self.world, self.settings, self.progress
-        end_row = progress.row + settings.batch_tokens // settings.seq_len
+        end_row = progress.row + settings.batch_rows
         with world.agreeing():
             rows = self.stream.read(range(progress.row + world.rank, end_row, world.size))
         tokens, scored = map(int, world.total(int(rows.lengths.sum()), int(rows.loss_mask.sum())))
@@ -115,7 +115,7 @@ class Loop:
 
     def recent_kl(self, trainer: Trainer) -> float:
         """On the last rows trained on. Choices are made with this, never with the held-out rows."""
-        count = min(len(self.held_out.lengths), self.settings.batch_tokens // self.settings.seq_len)
+        count = min(len(self.held_out), self.settings.batch_rows)
         first = max(self.progress.row - count, 0)
         return trainer.validate(self.stream.read(range(first, first + count))).kl
 

@@ -86,7 +86,7 @@ class Trainer:
     def validate(self, batch: Batch) -> Quality:
         """All ranks pass the same batch, and each scores its share."""
         world, size = self.world, self.settings.micro_batch
-        count = -(-len(batch.lengths) // (size * world.size))
+        count = -(-len(batch) // (size * world.size))
         parts = micro_batches(batch, slice(world.rank, None, world.size), size, count, world.device)
         with torch.compiler.set_stance("eager_on_recompile"):
             sums = torch.stack([self.engine(part) for part in parts]).sum(0)

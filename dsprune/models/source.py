@@ -3,6 +3,7 @@
 import shutil
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass
+from functools import partial
 from pathlib import Path
 from typing import Any
 
@@ -39,6 +40,37 @@ class ModelSource:
     def load(self, dtype: torch.dtype, device: torch.device) -> Any:
         """An ordinary, frozen transformers model."""
         return self.assemble(lambda name: nn.Parameter(self.weights[name].to(device, dtype), False), device)
+
+    def load_within(self, budget: int, dtype: torch.dtype, device: torch.device) -> Any:
+        """For inference, with at most `budget` bytes of blocks on the device. The rest are read at each use."""
+        layers, model = self.architecture.family.layers, self.without_blocks(dtype, device)
+
+        def fill(block: nn.Module, *_: Any, index: int) -> None:
+            state = {key: self.parameter(f"{layers}.{index}.{key}", dtype, device) for key in block.state_dict()}
+            block.load_state_dict(state, assign=True)
+
+        def empty(block: nn.Module, *_: Any) -> None:
+            block.to("meta")
+
+        for index, block in enumerate(model.get_submodule(layers)):
+            budget -= sum(parameter.numel() for parameter in block.parameters()) * dtype.itemsize
+            if budget >= 0:
+                fill(block, index=index)
+            else:
+                block.register_forward_pre_hook(partial(fill, index=index))
+                block.register_forward_hook(empty)
+        return model
+
+    def without_blocks(self, dtype: torch.dtype, device: torch.device) -> Any:
+        """The model with placeholders for its blocks' parameters."""
+        layers = self.architecture.family.layers
+        return self.assemble(lambda name: self.parameter(name, dtype, device, not name.startswith(layers)), device)
+
+    def parameter(self, name: str, dtype: torch.dtype, device: torch.device, load: bool = True) -> nn.Parameter:
+        """A frozen copy, or else a placeholder."""
+        if load:
+            return nn.Parameter(self.weights[name].to(device, dtype, copy=True), False)
+        return nn.Parameter(torch.empty(self.architecture.shapes[name], device="meta"), False)
 
     def assemble(self, make_parameter: Callable[[str], nn.Parameter], device: torch.device) -> Any:
         """The transformers model, with its parameters made one after another."""

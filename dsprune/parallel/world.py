@@ -55,6 +55,16 @@ class World:
         if self.total(failure is not None)[0]:
             raise UserError(next(filter(None, self.gather(failure and str(failure))))) from failure
 
+    @contextmanager
+    def finishing(self, collective: Iterator[Any]) -> Iterator[None]:
+        """Like `agreeing`, around the use of an iterator that all ranks must run to its end, even if that use fails."""
+        with self.agreeing():
+            try:
+                yield
+            finally:
+                for _ in collective:
+                    pass
+
     def on_main(self, work: Callable[[], T]) -> T:
         """Do the work on the first rank, and give its result or its error to all."""
         result: list[Any] = [None]

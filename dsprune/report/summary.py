@@ -6,11 +6,13 @@ from typing import Any
 
 from dsprune.config import Settings
 from dsprune.console import short
-from dsprune.data import Stream
+from dsprune.data import Mixture
 from dsprune.models.architecture import Architecture
 from dsprune.parallel.ds_config import accumulation_steps
 from dsprune.parallel.world import World
 from dsprune.units.layout import Units
+
+_METHODS = {"cocurve": "CoCurve", "digs": "DIGS", "cocurve+digs": "CoCurve, then DIGS"}
 
 
 def trainable_parameters(architecture: Architecture, settings: Settings) -> int:
@@ -27,40 +29,46 @@ def sizes(dense: Architecture, pruned: Architecture) -> dict[str, Any]:
     }
 
 
-def describe_plan(settings: Settings, dense: Architecture, stream: Stream, world: World) -> str:
+def describe_plan(settings: Settings, dense: Architecture, stream: Mixture, world: World) -> str:
     remaining = dense.parameters - settings.sparsity * Units(dense).total_cost
     rows = {
         "size": f"{short(dense.parameters)} → about {short(remaining)} parameters "
         f"({settings.sparsity:.1%} of the attention and FFN weights go; FFN widths in multiples of {settings.align})",
         "layout": f"{world.size} × {world.device.type}, {settings.dtype}",
     }
-    if settings.method == "cocurve":
-        cocurve = settings.cocurve
-        rows["calibration"] = (
-            f"{cocurve.rounds} rounds of curvature on {short(cocurve.curvature_tokens)} tokens, a last refit on "
-            f"{short(cocurve.refit_tokens)}, in sequences of {settings.seq_len:,}"
-        )
+    if settings.own_text:
+        rows["own text"] = f"{100 * settings.own_text:g}% of the rows are written by the model"
+    if settings.uses_cocurve:
+        rows["calibration"] = f"{_calibration_plan(settings)}, in sequences of {settings.seq_len:,}"
     if settings.tokens:
         rows["layout"] += (
             f", micro-batch {settings.micro_batch}, accumulation {accumulation_steps(settings, world.size)}"
         )
         rows["layout"] += ", activations recomputed" if settings.runtime.recompute else ""
         rows |= _training_plan(settings, stream)
-    title = f"Pruning {settings.model} with {'DIGS' if settings.method == 'digs' else 'CoCurve'}"
+    title = f"Pruning {settings.model} with {_METHODS[settings.method]}"
     title += f", distilling {settings.teacher}" if settings.teacher else ""
     return "\n".join([title, table(rows), *(f"  note: {note}" for note in stream.notes)])
 
 
-def _training_plan(settings: Settings, stream: Stream) -> dict[str, str]:
-    train, digs, sequences = settings.train, settings.digs, settings.batch_tokens // settings.seq_len
+def _calibration_plan(settings: Settings) -> str:
+    cocurve, published = settings.cocurve, settings.published
+    measured = f"to {settings.cocurve_stops[-1]:.1%}, with curvature from {short(cocurve.curvature_tokens)} tokens"
+    if cocurve.protocol == "published":
+        return f"{measured} by {published.route} on the published units, repair: {published.repair}"
+    return f"{measured} every {cocurve.step:.0%} and a last refit on {short(cocurve.refit_tokens)}"
+
+
+def _training_plan(settings: Settings, stream: Mixture) -> dict[str, str]:
+    train, digs, sequences = settings.train, settings.digs, settings.batch_rows
     steps = settings.tokens / stream.tokens_in(sequences)
     rows = {
-        "budget": f"{short(settings.tokens)} tokens, {settings.tokens / stream.tokens_per_epoch:.2f} epochs: "
+        "budget": f"{short(settings.tokens)} tokens, {steps * sequences / stream.rows_per_epoch:.2f} epochs: "
         f"{int(steps):,} steps of {sequences:,} × {settings.seq_len:,} tokens",
         "weights": f"lr {train.lr:g}, {train.warmup_steps:,} warm-up steps, decay in recovery: {train.lr_decay}; "
         f"embeddings {'frozen' if train.freeze_embeddings else 'trained'}",
     }
-    if settings.method == "digs":
+    if settings.uses_gates:
         rows["gates"] = (
             f"lr {digs.gate_lr:g}, logits from {digs.initial_logit:g}, noise {digs.noise:g}, c_g {digs.c_g or 'paced'}"
         )
@@ -84,6 +92,10 @@ def describe_result(summary: dict[str, Any], folder: Path) -> str:
         f"(teacher {summary['teacher_perplexity']:.1f}), top-1 agreement {summary['top1_agreement']:.1%}, "
         f"on {summary['scored_tokens']:,} held-out tokens",
     }
+    if kinds := summary["kl_on_own_text"]:
+        rows["own text"] = "KL " + ", ".join(f"{kl:.3f} on {kind}" for kind, kl in kinds.items())
+    if long := summary["beyond_seq_len"]:
+        rows["longer text"] = "KL {kl:.3f} at positions {first_position:,} to {last_position:,}".format(**long)
     if summary.get("tokens"):
         rows["training"] = "{tokens:,} tokens, {epochs:.2f} epochs, {tokens_per_second:,.0f} tokens/s".format(**summary)
     if summary.get("warning"):

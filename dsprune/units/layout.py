@@ -22,7 +22,8 @@ class LayerUnits(NamedTuple):
 
 
 class Units:
-    def __init__(self, architecture: Architecture) -> None:
+    def __init__(self, architecture: Architecture, origin: Architecture | None = None) -> None:
+        """Sparsities are shares of `origin`, the model that this one was sliced from, or else of this one."""
         self.architecture = architecture
         self._sizes = [size for layer in architecture.layers for size in (layer.kv_heads, layer.heads, layer.ffn)]
         self.count = sum(self._sizes)
@@ -38,7 +39,7 @@ class Units:
             cost.heads[:] = matrices(Space.QUERY) * architecture.head_dim * hidden
             cost.channels[:] = matrices(Space.FFN) * hidden
             parent.heads[:] = number.groups[:, None]
-        self.total_cost = self.cost.sum().item()
+        self.total_cost: float = Units(origin).total_cost if origin else self.cost.sum().item()
 
     def split(self, vector: Tensor) -> list[LayerUnits]:
         parts = vector.split(self._sizes)

@@ -1,7 +1,7 @@
 import pytest
 import torch
 
-from dsprune.cocurve.least_squares import removal_costs, ridge
+from dsprune.cocurve.least_squares import elimination_order, removal_costs, ridge
 
 
 def problem(tokens=400, features=12):
@@ -37,6 +37,8 @@ def test_costs_equal_greedy_elimination_by_brute_force(width):
         left.remove(unit)
     costs = removal_costs(inputs.T @ inputs, weight, saliencies(inputs, weight, width), damping=1e-12)
     assert dict(enumerate(costs.tolist())) == pytest.approx(expected, rel=1e-4)
+    if width == 1:
+        assert elimination_order(inputs.T @ inputs, weight, 1e-12).tolist() == list(expected)
 
 
 def test_two_units_that_back_each_other_up_are_not_both_removed():
@@ -46,6 +48,14 @@ def test_two_units_that_back_each_other_up_are_not_both_removed():
     alone = saliencies(inputs, weight, 1)
     assert set(alone.argsort()[:2].tolist()) == {0, 1}
     assert set(removal_costs(inputs.T @ inputs, weight, alone, 0.01).argsort()[:2].tolist()) in ({0, 2}, {1, 2})
+
+
+def test_a_gram_matrix_that_rounding_made_indefinite_is_survived():
+    torch.manual_seed(0)
+    inputs = (torch.randn(2000, 1) + 0.01 * torch.randn(2000, 600)).bfloat16()
+    gram, wanted = (inputs.T @ inputs).float(), inputs[:, :1].float()
+    assert torch.linalg.cholesky_ex(gram + 0.01 * gram.diag().diag()).info
+    assert (inputs.float() @ ridge(gram, gram[:, :1], 0.01).T - wanted).norm() < 0.05 * wanted.norm()
 
 
 def test_dead_and_duplicate_features_and_too_few_tokens_are_survived():

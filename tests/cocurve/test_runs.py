@@ -18,10 +18,10 @@ from dsprune.parallel.world import join_world
 from dsprune.units.layout import Units
 from dsprune.units.slicing import slice_model
 from tests import launch, tiny
-from tests.runs.reading import block_weights, held_out_kl, load
+from tests.runs.reading import block_weights, held_out_kl, kl, load, scalars, text_of
 from tests.units.masks import random_mask
 
-JOB = {"sparsity": 0.7, "seq_len": 64, "dtype": "float32", "milestones": [0.4], "cocurve.rounds": 3}
+JOB = {"sparsity": 0.7, "seq_len": 64, "dtype": "float32", "milestones": [0.4], "cocurve.step": 0.25}
 
 
 @pytest.fixture(scope="module")
@@ -35,21 +35,28 @@ def weights(run):
     return load_file(run / "model/model.safetensors")
 
 
+def test_a_model_beyond_the_device_reads_its_blocks_as_it_goes(trained):
+    source, cpu, ids = open_model(str(trained)), torch.device("cpu"), torch.arange(20)[None]
+    model = source.load_within(100_000, torch.float32, cpu)
+    torch.testing.assert_close(model(ids).logits, load(trained)(ids).logits)
+    assert [next(block.parameters()).is_meta for block in model.model.layers] == [False, True, True]
+
+
 @pytest.mark.parametrize("family", tiny.FAMILIES)
 def test_a_streamed_model_equals_the_whole_one(family, run, tmp_path):
     dense = open_model(str(tiny.save(tiny.model(family), tmp_path)))
     source = slice_model(dense, random_mask(Units(dense.architecture), 0, [(0, "attention"), (1, "ffn")]))
     world = join_world()
-    (part,) = Calibration.share(Corpus(run / "data").held_out(64, 192), world).parts
+    (part,) = Calibration.share(Corpus(run / "data").held_out(64, 192), world, 3).parts
     (head,) = StreamedModel(source, torch.float32, world.device, 64).heads([part])
     expected = source.load(torch.float32, world.device)(part.input_ids).logits.flatten(0, 1)
     torch.testing.assert_close(head.hidden @ head.weight.T, expected)
 
 
-def test_saliency_equals_the_mask_gradients_of_stock_transformers(trained, run):
+def test_saliency_equals_the_mask_gradients_of_stock_transformers(trained, run, tmp_path):
     source, world = open_model(str(trained)), join_world()
-    calibration = Calibration.share(Corpus(run / "data").held_out(64, 256), world)
-    alone, _ = measure(StreamedModel(source, torch.float32, world.device, 64), calibration, world)
+    calibration = Calibration.share(Corpus(run / "data").held_out(64, 256), world, 4, seeds=range(4))
+    alone, _ = measure(StreamedModel(source, torch.float32, world.device, 64), calibration, world, tmp_path)
 
     model, masks = AutoModelForCausalLM.from_pretrained(trained).to(world.device), []
     for layer in model.model.layers:
@@ -77,6 +84,70 @@ def test_the_sizes_and_the_summary_are_true_and_the_refit_helps(run, trained):
     assert summary["kl"] < 0.7 * held_out_kl(unfitted, trained, run)
 
 
+def test_the_report_on_other_kinds_of_text_and_on_longer_text_is_true(run, trained):
+    summary, models = json.loads((run / "summary.json").read_text()), (load(run / "model"), load(trained))
+    expected = {kind: kl(*models, rows.input_ids) for kind, rows in text_of(run).own_held_out().items()}
+    assert summary["kl_on_own_text"] == pytest.approx(expected, rel=1e-3)
+    assert len(expected) == 4
+    longer = kl(*models, Corpus(run / "data").held_out(256, 4096).input_ids, (slice(None), slice(64, None)))
+    assert summary["beyond_seq_len"] == {
+        "kl": pytest.approx(longer, rel=1e-3),
+        "first_position": 64,
+        "last_position": 255,
+    }
+
+
+def test_refitting_the_inner_projections_helps(run, trained, text, tmp_path):
+    linear = dsprune.prune(trained, data=text, out=tmp_path, **JOB | {"cocurve.refit_lr": 0})
+    assert json.loads((run / "summary.json").read_text())["kl"] < 0.9 * linear["kl"]
+
+
+def test_dead_and_duplicate_channels_and_too_little_text_are_survived(trained, text, tmp_path):
+    model = load(trained)
+    for layer in model.model.layers:
+        for tensor in (
+            tensor.data for part in (layer.mlp.gate_proj, layer.mlp.up_proj) for tensor in part.parameters()
+        ):
+            tensor[:22], tensor[22:44] = 0, tensor[44:66]
+    (tmp_path / "little.txt").write_text("Ada sees 3 and 4 apples, 7 in all.")
+    job = {"data": tmp_path / "little.txt", "own_text": 0, "sparsity": 0.2, "seq_len": 64, "out": tmp_path / "run"}
+    dsprune.prune(tiny.save(model, tmp_path / "model"), **job)
+    ids = torch.tensor([tiny.tokenizer()(tiny.sentences(1)[0]).input_ids])
+    assert kl(load(tmp_path / "run/model"), model, ids) < 0.1
+
+
+def test_saved_curvature_serves_another_sparsity_and_gives_the_same_model(run, trained, text, tmp_path, monkeypatch):
+    job = JOB | {"data": text, "sparsity": 0.5}
+    dsprune.prune(trained, out=tmp_path / "fresh", **job)
+    monkeypatch.setattr(rounds, "measure", None)
+    monkeypatch.setattr("dsprune.data.writing.Sampler", None)
+    dsprune.prune(trained, out=tmp_path / "reusing", curvature=run, **job)
+    torch.testing.assert_close(weights(tmp_path / "reusing"), weights(tmp_path / "fresh"), atol=0, rtol=0)
+    dsprune.prune(
+        trained, out=tmp_path / "aligned", curvature=run, **job | {"sparsity": 0.25, "milestones": [], "align": 4}
+    )
+    with pytest.raises(dsprune.UserError, match="does not apply: seed was 0 and is now 1"):
+        dsprune.prune(trained, out=tmp_path / "reseeded", curvature=run, **job | {"seed": 1})
+    with pytest.raises(dsprune.UserError, match="the model has other weights"):
+        dsprune.prune(tiny.save(tiny.model(), tmp_path / "other"), out=tmp_path / "reseeded", curvature=run, **job)
+
+
+def test_cocurve_starts_digs_and_the_run_resumes_among_the_gates(trained, text, tmp_path):
+    job = JOB | {"data": text, "out": tmp_path, "tokens": "40k", "batch_tokens": 512, "method": "cocurve+digs"}
+    job |= {"milestones": [0.4, 0.6], "checkpoint_every": 10, "runtime.keep_checkpoints": 9}
+    summary, dense = dsprune.prune(trained, **job), block_weights(load(trained))
+    for folder, sparsity in ("model", 0.7), ("milestones/40", 0.4), ("milestones/60", 0.6):
+        assert 1 - block_weights(load(tmp_path / folder)) / dense == pytest.approx(sparsity, abs=0.005)
+    assert 0.7 * 2 / 3 < scalars(tmp_path)["gates/sparsity"][1] < 0.55
+    assert not summary["stalled"]
+    assert summary["kl"] < 0.5 * summary["kl_after_cut"]
+    finished = weights(tmp_path)
+    for folder in tmp_path / "model", *sorted((tmp_path / "checkpoints").iterdir())[1:]:
+        shutil.rmtree(folder)
+    assert dsprune.prune(trained, **job)["resumed_from_step"] == 10
+    torch.testing.assert_close(weights(tmp_path), finished, atol=0, rtol=0)
+
+
 def test_a_stopped_run_repeats_only_the_round_that_it_was_in(run, trained, text, tmp_path, monkeypatch):
     calls = []
 
@@ -96,14 +167,15 @@ def test_a_stopped_run_repeats_only_the_round_that_it_was_in(run, trained, text,
 
 
 def test_two_ranks_agree_with_one_on_work_that_does_not_divide(trained, chats, tmp_path):
-    job = JOB | {"model": str(trained), "data": str(chats), "seq_len": 128, "cocurve.refit_tokens": 1850}
+    job = JOB | {"model": str(trained), "data": str(chats), "seq_len": 128}
+    job |= {"cocurve.refit_tokens": 5100, "cocurve.batch_tokens": 3 * 128}
     jobs = {name: json.dumps([job | {"out": str(tmp_path / name)}]) for name in ("one", "two")}
     alone = launch.run(
         sys.executable, "-X", "importtime", "-m", "tests.runs.prune_each", jobs["one"], env=launch.ON_CPU
     )
     launch.run(*launch.launcher(2), "--module", "tests.runs.prune_each", jobs["two"], env=launch.ON_CPU)
     assert " deepspeed.runtime" not in alone.stderr
-    assert round(1850 / Corpus(tmp_path / "one/data").stream(128, 0).tokens_in(1)) % 2
+    assert round(5100 / text_of(tmp_path / "one").tokens_in(1)) % 3
     torch.testing.assert_close(weights(tmp_path / "two"), weights(tmp_path / "one"), atol=1e-4, rtol=0)
 
 

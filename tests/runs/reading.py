@@ -3,7 +3,13 @@ import torch.nn.functional as F
 from tensorboard.backend.event_processing.event_accumulator import EventAccumulator
 from transformers import AutoModelForCausalLM
 
+from dsprune.config import parse_settings, read_settings_file
 from dsprune.data import Corpus
+from dsprune.run_folder import RunFolder
+
+
+def text_of(run):
+    return RunFolder(run).text(parse_settings(read_settings_file(run / "config.yaml")))
 
 
 def scalars(run):
@@ -25,7 +31,10 @@ def block_weights(model):
 
 
 @torch.no_grad()
-def held_out_kl(model, trained, run):
-    ids = Corpus(run / "data").held_out(64, 8192).input_ids
-    log_q, log_p = (each(ids).logits.flatten(0, 1).log_softmax(-1) for each in (model, load(trained)))
+def kl(model, dense, ids, scored=slice(None)):
+    log_q, log_p = (each(ids).logits[scored].flatten(0, -2).log_softmax(-1) for each in (model, dense))
     return F.kl_div(log_q, log_p, log_target=True, reduction="batchmean").item()
+
+
+def held_out_kl(model, trained, run):
+    return kl(model, load(trained), Corpus(run / "data").held_out(64, 8192).input_ids)

@@ -10,11 +10,10 @@ import torch.nn.functional as F
 from safetensors.torch import load_file
 from transformers import AutoModelForCausalLM
 
-from dsprune.data import Corpus
 from dsprune.distill.checkpoint import Checkpoint
 from tests import launch, tiny
 from tests.launch import ON_CPU, STRICT
-from tests.runs.reading import scalars
+from tests.runs.reading import scalars, text_of
 
 DENSE_STEPS, ROWS, LENGTH, LR, CLIP = 4, 6, 128, 1e-3, 0.5
 BETAS = (0.9, 0.95)
@@ -99,7 +98,7 @@ def test_dense_steps_equal_plain_torch(runs, trained, name, frozen):
     student, teacher = (AutoModelForCausalLM.from_pretrained(path) for path in (runs / "student", trained))
     student.get_input_embeddings().requires_grad_(not frozen)
     optimizer = torch.optim.AdamW(student.parameters(), LR, BETAS, 1e-6, weight_decay=0)
-    stream, losses = Corpus(runs / name / "data").stream(LENGTH, seed=0), []
+    stream, losses = text_of(runs / name), []
     for step in range(DENSE_STEPS):
         batch = stream.read(range(step * ROWS, (step + 1) * ROWS))
         assert len(set(batch.loss_mask.sum(1).tolist())) > 1

@@ -201,7 +201,8 @@ def test_with_no_data_the_model_writes_its_own(family, template, instruct, tmp_p
         tiny.model(family, eos_token_id=[1, 3] if instruct else 1), tmp_path / "model", tiny.tokenizer(template)
     )
     summary = dsprune.prune(folder, out=tmp_path / "run", **SHORT)
-    assert Corpus(tmp_path / "run" / "data").has_conversations == instruct
+    assert summary["kl_on_own_text"].keys() == {"prose", "code", "arithmetic", "languages", *["chat"] * instruct}
+    assert dsprune.evaluate(tmp_path / "run", tokens=8192)["kl"] == pytest.approx(summary["kl"], rel=0.02)
     assert 1 - block_weights(load(tmp_path / "run/model")) / block_weights(load(folder)) == pytest.approx(
         0.4, abs=0.005
     )
@@ -218,7 +219,7 @@ def test_a_pruned_model_with_empty_sublayers_is_pruned_again(trained, text, tmp_
 
 def test_data_that_runs_out_starts_a_counted_epoch(trained, tmp_path):
     (tmp_path / "little.txt").write_text("\n\n".join(tiny.sentences(25)))
-    summary = dsprune.prune(trained, data=tmp_path / "little.txt", out=tmp_path / "run", **SHORT)
+    summary = dsprune.prune(trained, data=tmp_path / "little.txt", out=tmp_path / "run", own_text=0, **SHORT)
     assert summary["epochs"] == 24 * 4 / Corpus(tmp_path / "run/data").stream(64, 0).rows_per_epoch > 2
 
 

@@ -1,0 +1,82 @@
+"""One backward pass through a streamed model, with a label at each position drawn from the model's own prediction.
+
+Activation × gradient is then the derivative of the loss by a unit's mask at that position, and the mean product of
+two such derivatives is an entry of the masks' Fisher matrix, less the terms between positions.
+"""
+
+from collections.abc import Iterator
+from pathlib import Path
+from typing import NamedTuple
+
+import torch
+from safetensors.torch import load_file, save_file
+from torch import Tensor
+
+from dsprune import files
+from dsprune.cocurve.calibration import Calibration, token_scales
+from dsprune.cocurve.streaming import Context, StreamedModel, Sublayer
+from dsprune.data.sampling import draw
+from dsprune.distill.loss import Head, chunk_tokens
+from dsprune.errors import blaming
+
+
+class Trace(NamedTuple):
+    """What passed through a sublayer's output projection, one row a position."""
+
+    features: Tensor
+    feature_grads: Tensor
+    output_grads: Tensor
+    scales: Tensor
+
+    def mask_grads(self, width: int) -> Tensor:
+        """For units that are runs of `width` features."""
+        return (self.features * self.feature_grads).unflatten(1, (-1, width)).sum(2, dtype=torch.float32)
+
+
+@torch.no_grad()
+def walk_back(
+    model: StreamedModel, calibration: Calibration, spill: Path
+) -> Iterator[tuple[Sublayer, Iterator[Trace]]]:
+    """The sublayers from last to first, each with a trace for every part. Their inputs wait in the folder `spill`."""
+    with files.scratch(spill):
+        hidden, contexts = model.enter(calibration.parts)
+        inputs = []
+        for sublayer in model.sublayers():
+            if not sublayer.is_empty:
+                inputs.append(spill / sublayer.name)
+                with blaming(f"Cannot write {inputs[-1]}"):
+                    save_file({str(index): part.contiguous() for index, part in enumerate(hidden)}, inputs[-1])
+            hidden = list(map(sublayer, hidden, contexts))
+        grads: list[Tensor] = []
+        for final, part, draws in zip(hidden, calibration.parts, calibration.draws, strict=True):
+            with torch.enable_grad():
+                head = model.head(final.requires_grad_(), part)
+            grads += torch.autograd.grad(head.hidden, final, _sampled_gradient(head, draws[part.scored]))
+        for sublayer in model.sublayers(reverse=True):
+            if not sublayer.is_empty:
+                stored = load_file(inputs[-1])
+                hidden = [stored[str(index)].to(grad.device) for index, grad in enumerate(grads)]
+                yield sublayer, (_trace(sublayer, *each) for each in zip(hidden, grads, contexts, calibration.real))  # noqa: B905
+                inputs.pop().unlink()
+
+
+def _sampled_gradient(head: Head, draws: Tensor) -> Tensor:
+    """The gradient of the loss by the hidden states."""
+    size, grads = chunk_tokens(len(head.weight), draws.device), []
+    for hidden, uniforms in zip(head.hidden.split(size), draws.split(size), strict=True):
+        probabilities = (hidden @ head.weight.T).softmax(-1)
+        labels = draw(probabilities, uniforms)
+        probabilities[torch.arange(len(labels), device=labels.device), labels] -= 1
+        grads.append(probabilities @ head.weight)
+    return torch.cat(grads)
+
+
+@torch.no_grad()
+def _trace(sublayer: Sublayer, hidden: Tensor, grad: Tensor, context: Context, real: Tensor) -> Trace:
+    """Also carries `grad` back through the sublayer, in place."""
+    with torch.enable_grad():
+        features = sublayer.features(hidden.requires_grad_(), context)
+    feature_grads, output_grads = grad @ sublayer.output.weight, grad.clone()
+    grad += torch.autograd.grad(features, hidden, feature_grads)[0]
+    rows = (tensor.flatten(0, 1) for tensor in (features.detach(), feature_grads, output_grads))
+    return Trace(*rows, token_scales(hidden, real))  # type: ignore[call-arg]

@@ -1,0 +1,79 @@
+"""All the text of a run: the user's data, with a share of the model's own writing among it."""
+
+from collections.abc import Sequence
+from dataclasses import replace
+from fractions import Fraction
+
+import torch
+
+from dsprune.data.corpus import Corpus
+from dsprune.data.documents import IGNORED
+from dsprune.data.own_text import OwnText
+from dsprune.data.stream import Batch
+from dsprune.errors import UserError
+
+LONG_TOKENS = 4096
+
+
+class Mixture:
+    """An endless sequence of rows, as a pure function of the row's number. Epochs are those of the user's data."""
+
+    def __init__(self, corpus: Corpus | None, own: OwnText | None, share: float, seq_len: int, seed: int) -> None:
+        self._corpus, self.own, self._seq_len = corpus, own, seq_len
+        self.fingerprint = corpus.fingerprint if corpus else ""
+        self._share = Fraction(share).limit_denominator(10**9)
+        self._stream = corpus.stream(seq_len, seed) if corpus else None
+        self.notes = self._stream.notes if self._stream else []
+        self._tokens_per_row = share * own.tokens_per_row if own else 0.0
+        self.rows_per_epoch: float = own.rows if own else 0
+        if self._stream:
+            self._tokens_per_row += (1 - share) * self._stream.tokens_in(1)
+            self.rows_per_epoch = self._stream.rows_per_epoch / (1 - share)
+
+    def tokens_in(self, rows: float) -> float:
+        """On average, without padding."""
+        return rows * self._tokens_per_row
+
+    def read(self, rows: Sequence[int]) -> Batch:
+        own_before = [int(row * self._share) for row in rows]
+        is_own = [int((row + 1) * self._share) > before for row, before in zip(rows, own_before, strict=True)]
+        places = sorted(range(len(rows)), key=is_own.__getitem__)
+        count = is_own.count(False)
+        batches = [self._stream.read([rows[at] - own_before[at] for at in places[:count]])] if self._stream else []
+        if self.own and (places[count:] or not batches):  # a rank may have no rows, and still needs their shape
+            batches.append(self.own.read([own_before[at] for at in places[count:]] or [0]))
+        return Batch.joined(batches)[torch.tensor(places, dtype=torch.long).argsort()]
+
+    def held_out(self, max_tokens: int, seq_len: int | None = None) -> Batch:
+        """Of the user's data, or else of every kind of the model's own in turn."""
+        if self._corpus:
+            return self._corpus.held_out(seq_len or self._seq_len, max_tokens)
+        if seq_len not in (None, self._seq_len):
+            raise UserError(
+                f"This run's own text has rows of {self._seq_len} tokens. For another --seq-len, give --data."
+            )
+        kinds = list(self.own_held_out().values())
+        in_turn = [kind[row : row + 1] for row in range(len(kinds[0])) for kind in kinds]
+        return Batch.joined(in_turn[: max(1, max_tokens // self._seq_len)])
+
+    def own_held_out(self) -> dict[str, Batch]:
+        return self.own.held_out() if self.own else {}
+
+    def long_held_out(self, length: int) -> Batch | None:
+        """Rows of `length` tokens that are scored only beyond the positions that the run works on."""
+        sources = [self._corpus.held_out(length, LONG_TOKENS)] if self._corpus else []
+        if prose := self.own_held_out().get("prose"):
+            sources.append(_end_to_end(prose, length))
+        for rows in sources:
+            scored = rows.loss_mask & (rows.position_ids >= self._seq_len)
+            if scored.any():
+                return replace(rows, loss_mask=scored, labels=rows.labels.where(scored, IGNORED))
+        return None
+
+
+def _end_to_end(documents: Batch, length: int) -> Batch:
+    """Longer rows, in which each document sees those before it. Too few are repeated."""
+    ids, labels = (tensor[documents.loss_mask] for tensor in (documents.input_ids, documents.labels))
+    places = torch.arange(max(1, len(ids) // length) * length).view(-1, length)
+    taken = places % len(ids)
+    return Batch(ids[taken], places % length, places >= 0, labels[taken], torch.full([len(places)], length))
