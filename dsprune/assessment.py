@@ -32,7 +32,7 @@ def assess(model: ModelSource, job: Job, held_out: Batch | None, world: World) -
     if sets:
         dtype = getattr(torch, settings.dtype)
         teacher, student = (StreamedModel(source, dtype, world.device, length) for source in (job.teacher, model))
-        quality = dict(zip(sets, Judge(teacher, list(sets.values()), world)(student), strict=True))
+        quality = dict(zip(sets, Judge(teacher, list(sets.values()))(student), strict=True))
     long = quality.get("long")
     return {
         **(asdict(quality["held out"]) if held_out else {}),

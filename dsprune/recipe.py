@@ -76,16 +76,17 @@ def _with_cocurve(settings: Settings, student: Architecture, widest: int, room: 
     most = room // (2 * student.hidden_size + widest)  # a refit holds two residual streams and one sublayer's features
     if (asked := settings.cocurve.refit_tokens or 0) > most:
         raise UserError(f"cocurve.refit_tokens cannot be {asked}: the memory of these ranks has room for {most}.")
-    size = _clamp(8 * widest, 2**10, min(2**16, most // 8))
+    tokens = _clamp(64 * widest, 2**13, min(2**19, most))
     if settings.uses_gates:
         settings = settings.with_defaults({"cocurve.cut_share": 2 / 3})
     if settings.cocurve.protocol == "published":
-        return settings.with_defaults(_PUBLISHED | {"cocurve.refit_tokens": 2 * size})
+        return settings.with_defaults(_PUBLISHED | {"cocurve.refit_tokens": tokens // 4})
+    tokens = tokens if settings.data else tokens // 2  # own text must be written first
     return settings.with_defaults(
         {
-            "cocurve.step": 0.1,
-            "cocurve.curvature_tokens": size * 2 // 3,
-            "cocurve.refit_tokens": size * (8 if settings.data else 5),  # own text must be written first
+            "cocurve.step": 0.15,
+            "cocurve.curvature_tokens": tokens // 4,
+            "cocurve.refit_tokens": tokens,
             "cocurve.refit_lr": _rounded(0.36 / math.sqrt(student.hidden_size)),
         }
     )
@@ -104,9 +105,10 @@ def _with_own_text(settings: Settings) -> Settings:
 
 
 def with_calibration_batch(settings: Settings, ranks: int) -> Settings:
-    """About 100 steps for the last refit, and a row at least for every rank."""
-    rows = max(settings.cocurve.refit_tokens // 96 // settings.seq_len, 2)
-    return settings.with_defaults({"cocurve.batch_tokens": -(-rows // ranks) * ranks * settings.seq_len})
+    """About 100 steps for the last refit. Fewer if that gives every rank a row, but the steps come first."""
+    rows = settings.cocurve.refit_tokens // settings.seq_len
+    even = -(-max(rows // 96, 2) // ranks) * ranks
+    return settings.with_defaults({"cocurve.batch_tokens": min(even, max(rows // 32, 2)) * settings.seq_len})
 
 
 def with_batch(settings: Settings, ranks: int) -> Settings:

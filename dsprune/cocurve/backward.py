@@ -5,6 +5,7 @@ two such derivatives is an entry of the masks' Fisher matrix, less the terms bet
 """
 
 from collections.abc import Iterator
+from functools import partial
 from pathlib import Path
 from typing import NamedTuple
 
@@ -37,16 +38,17 @@ class Trace(NamedTuple):
 def walk_back(
     model: StreamedModel, calibration: Calibration, spill: Path
 ) -> Iterator[tuple[Sublayer, Iterator[Trace]]]:
-    """The sublayers from last to first, each with a trace for every part. Their inputs wait in the folder `spill`."""
+    """The sublayers from last to first, each with a trace for every part. Their inputs wait in the folder `spill`.
+
+    Reading a sublayer's traces is what carries the gradient through it, so all must be read, in order.
+    """
     with files.scratch(spill):
         hidden, contexts = model.enter(calibration.parts)
-        inputs = []
-        for sublayer in model.sublayers():
-            if not sublayer.is_empty:
-                inputs.append(spill / sublayer.name)
-                with blaming(f"Cannot write {inputs[-1]}"):
-                    save_file({str(index): part.contiguous() for index, part in enumerate(hidden)}, inputs[-1])
-            hidden = list(map(sublayer, hidden, contexts))
+        with calibration.world.agreeing():
+            for sublayer in model.sublayers():
+                with blaming(f"Cannot write activations to {spill}"):
+                    save_file({str(at): part.contiguous() for at, part in enumerate(hidden)}, spill / sublayer.name)
+                hidden = list(map(sublayer, hidden, contexts))
         grads: list[Tensor] = []
         for final, part, draws in zip(hidden, calibration.parts, calibration.draws, strict=True):
             with torch.enable_grad():
@@ -54,10 +56,9 @@ def walk_back(
             grads += torch.autograd.grad(head.hidden, final, _sampled_gradient(head, draws[part.scored]))
         for sublayer in model.sublayers(reverse=True):
             if not sublayer.is_empty:
-                stored = load_file(inputs[-1])
-                hidden = [stored[str(index)].to(grad.device) for index, grad in enumerate(grads)]
-                yield sublayer, (_trace(sublayer, *each) for each in zip(hidden, grads, contexts, calibration.real))  # noqa: B905
-                inputs.pop().unlink()
+                stored = load_file(spill / sublayer.name)
+                hidden = [stored[str(at)].to(grad.device) for at, grad in enumerate(grads)]
+                yield sublayer, map(partial(_trace, sublayer), hidden, grads, contexts, calibration.real)
 
 
 def _sampled_gradient(head: Head, draws: Tensor) -> Tensor:
@@ -78,5 +79,5 @@ def _trace(sublayer: Sublayer, hidden: Tensor, grad: Tensor, context: Context, r
         features = sublayer.features(hidden.requires_grad_(), context)
     feature_grads, output_grads = grad @ sublayer.output.weight, grad.clone()
     grad += torch.autograd.grad(features, hidden, feature_grads)[0]
-    rows = (tensor.flatten(0, 1) for tensor in (features.detach(), feature_grads, output_grads))
-    return Trace(*rows, token_scales(hidden, real))  # type: ignore[call-arg]
+    rows = (tensor.flatten(0, -2) for tensor in (features, feature_grads, output_grads, token_scales(hidden, real)))
+    return Trace(*(tensor.detach() for tensor in rows))

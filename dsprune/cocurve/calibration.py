@@ -21,6 +21,7 @@ class Calibration:
     draws: list[Tensor]  # a uniform number for each, the same whatever the layout
     tokens: int  # of all ranks
     scored_tokens: int
+    world: World
 
     @classmethod
     def share(cls, rows: Batch, world: World, batch_rows: int, seeds: Sequence[int] = ()) -> "Calibration":
@@ -28,7 +29,7 @@ class Calibration:
         real, draws = (torch.arange(length) < rows.lengths[:, None]).float(), torch.zeros(len(rows), length)
         for row, seed in zip(draws, seeds, strict=False):
             row.uniform_(generator=torch.Generator().manual_seed(keyed("labels", seed)))
-        calibration = cls([], [], [], int(rows.lengths.sum()), int(rows.loss_mask.sum()))
+        calibration = cls([], [], [], int(rows.lengths.sum()), int(rows.loss_mask.sum()), world)
         for first in range(0, len(rows), batch_rows):
             stop = min(first + batch_rows, len(rows))
             own, size = slice(first + world.rank, stop, world.size), -(-(stop - first) // world.size)

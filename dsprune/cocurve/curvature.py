@@ -17,14 +17,13 @@ from dsprune.cocurve.calibration import Calibration
 from dsprune.cocurve.least_squares import damping_for, factored, removal_costs
 from dsprune.cocurve.streaming import StreamedModel
 from dsprune.models.families import Space
-from dsprune.parallel.world import World
 from dsprune.units.layout import Units
 
 
 @torch.no_grad()
-def measure(model: StreamedModel, calibration: Calibration, world: World, spill: Path) -> tuple[Tensor, Tensor]:
+def measure(model: StreamedModel, calibration: Calibration, spill: Path) -> tuple[Tensor, Tensor]:
     """For each unit, the KL that its removal adds: alone and as it is, and after cheaper ones with a refit."""
-    units = Units(model.source.architecture)
+    world, units = calibration.world, Units(model.source.architecture)
     results = torch.zeros(2, units.count, device=world.device)
     numbers = units.split(torch.arange(units.count, device=world.device))
     waiting: list[tuple[Tensor, Callable[[], Tensor]]] = []

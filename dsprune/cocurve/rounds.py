@@ -27,7 +27,7 @@ def plan_rounds(settings: Settings, tokens_per_row: float) -> list[Round]:
     """Fixed steps, so that runs to different sparsities begin alike. Models that are kept get the full refit."""
     cocurve, kept = settings.cocurve, settings.cocurve_stops
     steps = (round(cocurve.step * count, 9) for count in range(1, int(kept[-1] / cocurve.step) + 1))
-    on_the_way = [step for step in steps if min(abs(step - stop) for stop in kept) > cocurve.step / 3]
+    on_the_way = [step for step in steps if min(abs(step - stop) for stop in kept) > 0.3 * cocurve.step]
     rounds, row = [], 0
     for sparsity in sorted(kept + on_the_way):
         refit_tokens = cocurve.refit_tokens if sparsity in kept else cocurve.curvature_tokens
@@ -66,7 +66,7 @@ def _values(stage: Stage, model: ModelSource, rounds: list[Round]) -> Tensor:
     saved = stage.curvature([(plan.sparsity, plan.refitted_rows.stop, refits) for plan in rounds[:-1]])
     if not (found := saved.read()):
         calibration = stage.calibration(rounds[-1].measured_rows)
-        alone, refitted = measure(stage.streamed(model), calibration, stage.world, stage.spill)
+        alone, refitted = measure(stage.streamed(model), calibration, stage.spill)
         saved.write(found := {"alone": alone, "refitted": refitted})
     # The second figure is the right one but the noisier, and their geometric mean chooses better than either.
     return (found["alone"].double() * found["refitted"]).sqrt()

@@ -8,14 +8,13 @@ from dsprune.cocurve.calibration import Calibration
 from dsprune.cocurve.streaming import StreamedModel
 from dsprune.distill.loss import Head, compare
 from dsprune.distill.pair import Quality
-from dsprune.parallel.world import World
 
 
 class Judge:
     """Scores models against one teacher on some sets of rows, in one pass over each model."""
 
-    def __init__(self, teacher: StreamedModel, sets: Sequence[Calibration], world: World) -> None:
-        self._world = world
+    def __init__(self, teacher: StreamedModel, sets: Sequence[Calibration]) -> None:
+        self._world = sets[0].world
         self._parts = [part for rows in sets for part in rows.parts]
         self._counts = [len(rows.parts) for rows in sets]
         self._expected: list[Head] = teacher.heads(self._parts)

@@ -56,7 +56,7 @@ def test_a_streamed_model_equals_the_whole_one(family, run, tmp_path):
 def test_saliency_equals_the_mask_gradients_of_stock_transformers(trained, run, tmp_path):
     source, world = open_model(str(trained)), join_world()
     calibration = Calibration.share(Corpus(run / "data").held_out(64, 256), world, 4, seeds=range(4))
-    alone, _ = measure(StreamedModel(source, torch.float32, world.device, 64), calibration, world, tmp_path)
+    alone, _ = measure(StreamedModel(source, torch.float32, world.device, 64), calibration, tmp_path)
 
     model, masks = AutoModelForCausalLM.from_pretrained(trained).to(world.device), []
     for layer in model.model.layers:

@@ -107,7 +107,7 @@ def _choose(stage: Stage, groups: Groups, fisher: Tensor, sparsity: float, rows:
     if settings.published.interaction is not None:
         return _remove(settings, groups, fisher, settings.published.interaction, sparsity)
     masks = {strength: _remove(settings, groups, fisher, strength, sparsity) for strength in INTERACTIONS}
-    judge = Judge(stage.streamed(stage.dense), [stage.calibration(rows)], stage.world)
+    judge = Judge(stage.streamed(stage.dense), [stage.calibration(rows)])
     kl = {strength: judge(stage.streamed(slice_model(stage.dense, mask)))[0].kl for strength, mask in masks.items()}
     best = min(kl, key=kl.__getitem__)
     say(f"KL by interaction strength: {', '.join(f'{each:g}: {kl[each]:.3f}' for each in kl)}. Taking {best:g}.")
