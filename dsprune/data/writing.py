@@ -19,7 +19,7 @@ from dsprune.data.shuffle import keyed
 from dsprune.errors import UserError
 
 BATCH_TOKENS = 2**16  # bounds the KV cache
-TEMPERATURES = 0.6, 1.0  # from how models are used to as varied as they get
+CHAT_TEMPERATURES = 0.6, 1.0  # as models are used. Documents, which are there for their variety, are sampled at 1
 QUESTION_SHARE = 1 / 3  # of a row, at most
 
 
@@ -44,7 +44,7 @@ class Writer:
             groups = [[self._row(part, place) for place in range(len(part.kinds))] for part in batch]
             rows = [row for group in groups for row in group]
             sampler = Sampler(model, self.encoder.size)
-            temperatures = torch.tensor([row.rng.uniform(*TEMPERATURES) for row in rows])
+            temperatures = torch.tensor([row.temperature for row in rows])
             for _ in range(length):
                 fresh = torch.tensor([row.ids[-1:] for row in rows])
                 tokens = sampler.next_tokens(fresh, torch.tensor([row.rng.random() for row in rows]), temperatures)
@@ -69,7 +69,7 @@ class Row:
     def __init__(self, opening: Sequence[tuple[int, bool]], rng: Random) -> None:
         self.ids, self.scored = [opening[0][0]], [False]
         self.scripted, self.rng = deque(opening[1:]), rng
-        self.scoring = True
+        self.scoring, self.temperature = True, 1.0
 
     def add(self, token: int) -> None:
         token, scored = self.scripted.popleft() if self.scripted else (token, self.scoring)
@@ -106,6 +106,7 @@ class Dialogue(Row):
         question = question[: script.max_question]
         super().__init__([(token, False) for token in script.opening + question], rng)
         self.script, self.scoring, self.turn_length = script, False, len(question)
+        self.temperature = rng.uniform(*CHAT_TEMPERATURES)
 
     def add(self, token: int) -> None:
         too_long = not self.scoring and self.turn_length >= self.script.max_question
