@@ -132,9 +132,11 @@ def with_schedule(settings: Settings, student: Architecture, tokens_per_step: fl
             "--batch-tokens and --seq-len."
         )
     scale = _clamp(math.log10(steps / 100) / 2, 0, 1)  # 0 at 100 steps, 1 from the published runs' 10,000
+    # A refitted model starts near its optimum, and a short run has no time to settle again after large steps.
+    gentleness = 0.3 + 0.7 * scale if settings.uses_cocurve else 1
     settings = settings.with_defaults(
         {
-            "train.lr": _rounded(min(1e-4 * 2048 / student.hidden_size, 2e-3)),
+            "train.lr": _rounded(gentleness * min(1e-4 * 2048 / student.hidden_size, 2e-3)),
             "train.betas": [_rounded(0.8 + 0.1 * scale), 0.95],
             "train.warmup_steps": _clamp(steps // 25, 1, 1000),
             "runtime.validate_every": max(
