@@ -67,5 +67,5 @@ def _sums(traces: Iterable[Trace], weight: Tensor, count: int) -> tuple[Tensor, 
 def _costs(weight: Tensor, tokens: int, saliency: Tensor, feature_gram: Tensor, output_gram: Tensor) -> Tensor:
     output_gram.diagonal().add_(0.05 * output_gram.diagonal().mean() + 1e-30)
     as_the_loss_sees_it = factored(output_gram).T @ weight
-    damping = damping_for(len(feature_gram), 4 * tokens)  # the refit itself sees several times these tokens
+    damping = damping_for(len(feature_gram), tokens, strength=2)
     return torch.stack([saliency, removal_costs(feature_gram, as_the_loss_sees_it, saliency, damping)])

@@ -7,9 +7,9 @@ _ROUNDS = 96
 _ATTEMPTS = 10
 
 
-def damping_for(features: int, tokens: float) -> float:
-    """Far more than one regression needs: each sublayer fits the noise of all those before it, and passes it on."""
-    return max(8 * features / tokens, 0.01)
+def damping_for(features: int, tokens: int, strength: float) -> float:
+    """As a share of each feature's energy."""
+    return max(strength * features / tokens, 0.01)
 
 
 def _normalized(gram: Tensor, damping: float) -> tuple[Tensor, Tensor]:

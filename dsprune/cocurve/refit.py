@@ -17,8 +17,12 @@ from dsprune.cocurve.calibration import Calibration, token_scales
 from dsprune.cocurve.least_squares import damping_for, ridge
 from dsprune.cocurve.streaming import Context, StreamedModel, Sublayer
 from dsprune.models.families import Space
+from dsprune.parallel.sharded_adam import ShardedAdam
+from dsprune.parallel.world import World
 
 _ATTENTION_LR = 0.6  # of the FFN's
+# Far more than one regression needs: each sublayer fits the noise of all those before it, and passes it on.
+_DAMPING = 32
 _BETAS = 0.5, 0.95
 _WARMUP_STEPS, _FEWEST_STEPS = 3, 12
 
@@ -48,7 +52,7 @@ def refit(
             targets[index] = original(targets[index], context)
             lessons.append(_Lesson(hidden[index], context, targets[index], token_scales(targets[index], real)))
         if lr and not sublayer.is_empty:
-            _descend(sublayer, lessons, lr * (_ATTENTION_LR if sublayer.space is Space.QUERY else 1))
+            _descend(sublayer, lessons, lr * (_ATTENTION_LR if sublayer.space is Space.QUERY else 1), calibration.world)
         features = list(map(sublayer.features, hidden, contexts))
         if not sublayer.is_empty:
             _solve_output(sublayer, lessons, features, calibration.tokens)
@@ -58,7 +62,7 @@ def refit(
         yield from ((name, parameter.data) for name, parameter in sublayer.parameters.items())
 
 
-def _descend(sublayer: Sublayer, lessons: Sequence[_Lesson], lr: float) -> None:
+def _descend(sublayer: Sublayer, lessons: Sequence[_Lesson], lr: float, world: World) -> None:
     """One step a batch, on all the matrices. It is undone unless it helps on the batch that is kept back."""
     kept_back, *steps = Random(sublayer.name).sample(lessons, len(lessons))
     before, energy = _squared_error(sublayer, kept_back)
@@ -66,31 +70,18 @@ def _descend(sublayer: Sublayer, lessons: Sequence[_Lesson], lr: float) -> None:
         return
     lr *= math.sqrt(min(before / max(energy, 1e-30), 2))  # a small error calls for small changes
     weights = [parameter for parameter in sublayer.parameters.values() if parameter.ndim == 2]
-    originals, masters = ([weight.to(dtype, copy=True) for weight in weights] for dtype in (None, torch.float32))
-    grads = masters[0].new_empty(sum(map(torch.numel, masters)))
-    for master, grad in zip(masters, grads.split([master.numel() for master in masters]), strict=True):
-        master.grad = grad.view_as(master)
-    groups = [{"params": [master], "lr": lr * master.norm().item() / math.sqrt(master.numel())} for master in masters]
-    optimizer = torch.optim.Adam(groups, betas=_BETAS, eps=1e-20, fused=True)
-    schedule = torch.optim.lr_scheduler.LambdaLR(
-        optimizer, lambda step: min((step + 1) / _WARMUP_STEPS, 1, 2 * (1 - step / len(steps)))
-    )
+    rates = [lr * weight.float().square().mean().sqrt().item() for weight in weights]
+    adam = ShardedAdam(weights, rates, world, betas=_BETAS, eps=1e-20)
     for weight in weights:
         weight.requires_grad_()
-    for lesson in steps:
+    for step, lesson in enumerate(steps):
         with torch.enable_grad():
             output = sublayer.output(sublayer.features(lesson.hidden, lesson.context))
-        found = torch.autograd.grad(output, weights, lesson.error(output).mul_(-lesson.scales).view_as(output))
-        torch._foreach_copy_([master.grad for master in masters], found)  # type: ignore[misc]
-        dist.all_reduce(grads)
-        optimizer.step()
-        schedule.step()
-        torch._foreach_copy_(weights, masters)
+        grads = torch.autograd.grad(output, weights, lesson.error(output).mul_(-lesson.scales).view_as(output))
+        adam.step(grads, rate_scale=min((step + 1) / _WARMUP_STEPS, 1, 2 * (1 - step / len(steps))))
     for weight in weights:
         weight.requires_grad_(False)
-    after, _ = _squared_error(sublayer, kept_back)
-    if not after < before:
-        torch._foreach_copy_(weights, originals)
+    adam.close(keep=_squared_error(sublayer, kept_back)[0] < before)
 
 
 def _squared_error(sublayer: Sublayer, lesson: _Lesson) -> list[float]:
@@ -110,4 +101,4 @@ def _solve_output(sublayer: Sublayer, lessons: Sequence[_Lesson], features: Sequ
         sums[:, :inputs] += scaled.T @ scaled
         sums[:, inputs:] += scaled.T @ lesson.error(sublayer.output(feature))
     dist.all_reduce(sums)
-    weight += ridge(sums[:, :inputs], sums[:, inputs:], damping_for(inputs, tokens / 4))
+    weight += ridge(sums[:, :inputs], sums[:, inputs:], damping_for(inputs, tokens, _DAMPING))
