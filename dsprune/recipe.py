@@ -10,7 +10,7 @@ from dsprune.models.architecture import Architecture
 
 N = TypeVar("N", int, float)
 MIN_STEPS, MIN_PRUNING_STEPS = 20, 8
-MOST_TOKENS_WITHOUT_GATES = 10_000_000
+MOST_TOKENS_WITHOUT_GATES = 100_000_000
 OWN_TEXT_SHARE, OWN_TEXT_EPOCHS, MOST_OWN_TOKENS = 0.1, 4, 20_000_000
 _PUBLISHED = {
     "cocurve.curvature_tokens": 128 * 2048,
