@@ -12,8 +12,9 @@ from typing import Any
 
 import yaml
 
-from dsprune.config import parse_count, parse_settings, read_settings_file, schema
-from dsprune.errors import UserError, blaming
+from dsprune.config import flag, parse_count, read_settings_file, schema
+from dsprune.errors import LostRank, UserError, blaming
+from dsprune.forking import settings_from
 
 _LISTS = ("data", "milestones")
 FLAGS = [key for key in schema() if "." not in key and key not in ("model", "align")]
@@ -26,12 +27,12 @@ def main(arguments: Sequence[str] | None = None) -> None:
         options = _parser().parse_args([word for word in arguments if not word.startswith("--local_rank=")])
         options.command(options)
     except (UserError, OSError) as error:
-        # All ranks raise the same errors. The others wait, lest the launcher kill the first before it has spoken.
-        if os.environ.get("LOCAL_RANK", "0") != "0":
-            time.sleep(3)
-        if os.environ.get("LOCAL_RANK", "0") == "0" or isinstance(error, OSError):
+        # Most errors are raised on all ranks. The others wait, lest the launcher kill the first before it speaks.
+        if os.environ.get("LOCAL_RANK", "0") == "0" or isinstance(error, OSError | LostRank):
             print(f"dsprune: {error}", file=sys.stderr, flush=True)
-        sys.exit(1)
+        else:
+            time.sleep(3)
+        sys.exit(error.exit_status if isinstance(error, UserError) else 1)
     except KeyboardInterrupt:
         sys.exit(130)
 
@@ -53,7 +54,7 @@ def _parser() -> argparse.ArgumentParser:
     prune.add_argument("model", nargs="?", metavar="MODEL", help=fields["model"].description)
     for key in FLAGS:
         many: dict[str, Any] = {"nargs": "+", "action": "extend"} if key in _LISTS else {}
-        prune.add_argument(f"--{key.replace('_', '-')}", help=fields[key].description, **many)
+        prune.add_argument(flag(key), dest=key, help=fields[key].description, **many)
     prune.add_argument("--config", type=Path, metavar="FILE", help="Settings in YAML, such as a run's config.yaml.")
     prune.add_argument("--set", nargs="+", action="extend", default=[], metavar="KEY=VALUE", help="Any setting.")
     prune.set_defaults(command=_prune)
@@ -92,7 +93,7 @@ def _prune(options: argparse.Namespace) -> None:
             raise UserError(f"--set takes KEY=VALUE, not {assignment}.")
         with blaming(f"--set {assignment}"):
             values[key] = yaml.safe_load(text)
-    settings = parse_settings(values)
+    settings = settings_from(values)
     from dsprune.pipeline import prune_with
 
     prune_with(settings)

@@ -3,6 +3,7 @@
 import difflib
 import re
 from collections.abc import Iterator, Mapping
+from datetime import timedelta
 from decimal import Decimal
 from pathlib import Path
 from typing import Annotated, Any, Literal, Self
@@ -29,6 +30,16 @@ def _parse_interval(value: Any) -> str:
     if not re.fullmatch(r"[1-9]\d*[smh]?", str(value)):
         raise ValueError("write a number of steps, or a time such as 90s, 30m or 2h")
     return str(value)
+
+
+def _parse_duration(value: Any) -> str:
+    if not re.fullmatch(r"[1-9]\d{0,5}[smh]", str(value)):
+        raise ValueError("write a time such as 90s, 30m or 2h")
+    return str(value)
+
+
+def duration(text: str) -> timedelta:
+    return timedelta(seconds=int(text[:-1]) * _SECONDS[text[-1]])
 
 
 def _listed(value: Any) -> Any:
@@ -104,6 +115,10 @@ class PublishedSettings(Section):
 class RuntimeSettings(Section):
     compile: Literal["auto", "always", "never"] = Field("auto", description="`auto` compiles what repays the wait.")
     recompute: bool = _by_rule("Activation checkpointing.")
+    sequence_parallel: bool = Field(False, description="With `--tp`, split the residual stream by tokens too.")
+    timeout: Annotated[str, BeforeValidator(_parse_duration)] = Field(
+        "30m", description="How long a rank waits for another before it ends the job."
+    )
     validate_every: Count = _by_rule("Steps between validations.")
     keep_checkpoints: Count = Field(2, description="Periodic checkpoints kept. Those that end a stage always are.")
 
@@ -125,12 +140,14 @@ class Settings(Section):
     field: str | None = Field(None, description="The field of the data that holds the text or conversation.")
     teacher: Location | None = Field(None, description="Another model with the same tokenizer to distil from.")
     curvature: Location | None = Field(None, description="An earlier run whose curvature and own text are reused.")
+    fork: Location | None = Field(None, description="A checkpoint to go on from, with another budget, data or lr.")
     milestones: Annotated[list[Share], BeforeValidator(_listed)] = Field(
         [], description="Lower sparsities at which a model is saved on the way."
     )
     seq_len: Annotated[Count, Field(ge=2)] = _by_rule("Tokens in a sequence.")
     batch_tokens: Count = _by_rule("Tokens in a step, over all ranks.")
     micro_batch: Count = _by_rule("Sequences that a rank runs at once.")
+    tp: Count = Field(1, description="Ranks over which each layer is split. ZeRO-3 shards over the rest.")
     dtype: DTypeName = _by_rule("Type of the working weights. Masters and gates are float32.")
     seed: Annotated[int, Field(ge=0, lt=2**32)] = Field(0, description="Seeds the data order and the gates' noise.")
     checkpoint_every: Annotated[str, BeforeValidator(_parse_interval)] = Field(
@@ -180,9 +197,14 @@ class Settings(Section):
         return parse_settings({**defaults, **self.given()})
 
     def checkpoint_due(self, step: int, seconds_since_last: float) -> bool:
-        if unit := _SECONDS.get(self.checkpoint_every[-1]):
-            return seconds_since_last >= unit * int(self.checkpoint_every[:-1])
+        if self.checkpoint_every[-1] in _SECONDS:
+            return seconds_since_last >= duration(self.checkpoint_every).total_seconds()
         return step % int(self.checkpoint_every) == 0
+
+
+def flag(key: str) -> str:
+    """`from` cannot be the name of a Python argument, so its setting is `fork`."""
+    return "--from" if key == "fork" else f"--{key.replace('_', '-')}"
 
 
 def schema(section: type[BaseModel] = Settings, prefix: str = "") -> dict[str, Any]:
@@ -238,6 +260,6 @@ def _explain(problem: Any) -> str:
     key = ".".join(part for part in problem["loc"] if isinstance(part, str))
     cause = problem["msg"].removeprefix("Value error, ")
     if problem["type"] == "missing" and key in Settings.model_fields:
-        flag = "MODEL" if key == "model" else f"--{key}"
-        return f"{flag} is required. {Settings.model_fields[key].description}"
+        name = "MODEL" if key == "model" else flag(key)
+        return f"{name} is required. {Settings.model_fields[key].description}"
     return f"{key} cannot be {problem['input']}: {cause[0].lower()}{cause[1:]}." if key else f"The {cause}."

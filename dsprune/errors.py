@@ -1,4 +1,4 @@
-"""The one exception that users are meant to see."""
+"""The exceptions that users are meant to see."""
 
 from collections.abc import Iterator
 from contextlib import contextmanager
@@ -6,6 +6,18 @@ from contextlib import contextmanager
 
 class UserError(Exception):
     """Bad input. The message names the file or setting and the cause, and is shown without a traceback."""
+
+    exit_status = 1
+
+
+class Interrupted(UserError):
+    """The job ended through no fault of its input, and the same command carries on."""
+
+    exit_status = 75  # EX_TEMPFAIL
+
+
+class LostRank(Interrupted):
+    """Raised on the ranks that are left."""
 
 
 @contextmanager

@@ -2,6 +2,7 @@
 
 import time
 from contextlib import ExitStack
+from functools import partial
 from pathlib import Path
 from typing import Any
 
@@ -11,11 +12,12 @@ from tqdm import tqdm
 from dsprune.assessment import assess
 from dsprune.cocurve import protocols
 from dsprune.cocurve.stage import Stage
-from dsprune.config import Settings, parse_settings
+from dsprune.config import Settings, duration
 from dsprune.console import say
 from dsprune.data.writing import Writer
 from dsprune.distill.checkpoint import StudentState
 from dsprune.export.hf import export_hf
+from dsprune.forking import settings_from
 from dsprune.parallel.hardware import memory_bytes, reuse_freed_memory
 from dsprune.parallel.world import World, join_world
 from dsprune.preparation import Job, prepare
@@ -31,20 +33,20 @@ _NO_TRAINING: dict[str, Any] = {
 }
 
 
-def prune(model: str | Path, **settings: Any) -> dict[str, Any]:
+def prune(model: str | Path | None = None, **settings: Any) -> dict[str, Any]:
     """Prune a model, or resume doing so, and return the run's summary. Under a launcher, every rank calls it.
 
     Takes the settings of docs/settings.md: `prune(name, sparsity=0.3, tokens="250k", out="run", train={"lr": 1e-4})`.
     """
-    return prune_with(parse_settings({"model": model, **settings}))
+    return prune_with(settings_from({"model": model, **settings}))
 
 
 def prune_with(settings: Settings) -> dict[str, Any]:
     started = time.perf_counter()
-    world = join_world()
+    world = join_world(settings.tp, duration(settings.runtime.timeout))
     reuse_freed_memory(world.device)
     run = RunFolder(Path(settings.out))
-    with ExitStack() as stack:
+    with world.noticing_losses(), ExitStack() as stack:
         world.on_main(lambda: stack.enter_context(run.claimed()))
         job = prepare(settings, run, world)
         if not (result := world.on_main(run.read_summary)):
@@ -59,20 +61,18 @@ def _run(job: Job, run: RunFolder, world: World) -> dict[str, Any]:
     settings = job.settings
     say(summary.describe_plan(settings, job.student.architecture, job.text, world))
     if lender := settings.curvature:
-        world.on_main(lambda: run.borrow_from(RunFolder(Path(lender))))
+        world.on_main(lambda: run.borrow_from(RunFolder(Path(lender))), slow=True)
+    if settings.tokens:
+        from dsprune.training import Training  # DeepSpeed is imported only by runs that use it
+
+        training = Training(job, run, world)
     if job.writer:
         _write_own_text(job.writer, job, world)
     with world.agreeing():
         held_out = job.text.held_out(settings.train.validation_tokens)
-    student, figures = StudentState.fresh(job.student), dict(_NO_TRAINING)
-    if settings.uses_cocurve:
-        milestones = run.milestones(settings.milestones)
-        student = protocols.prune(Stage(world, settings, job.student, job.text, run.rounds, run.curvature, milestones))
-    if settings.tokens:
-        from dsprune.training import train  # DeepSpeed is imported only by runs that use it
-
-        student, figures = train(student, job, held_out, run, world)
-    world.on_main(lambda: None if run.model.exists() else export_hf(student.model, run.model))
+    first_student = partial(_first_student, job, run, world)
+    student, figures = training.run(first_student, held_out) if settings.tokens else (first_student(), _NO_TRAINING)
+    world.on_main(lambda: None if run.model.exists() else export_hf(student.model, run.model), slow=True)
     return {
         "method": settings.method,
         "teacher": settings.teacher or settings.model,
@@ -83,9 +83,16 @@ def _run(job: Job, run: RunFolder, world: World) -> dict[str, Any]:
     }
 
 
+def _first_student(job: Job, run: RunFolder, world: World) -> StudentState:
+    if not job.settings.uses_cocurve:
+        return StudentState.fresh(job.student)
+    milestones = run.milestones(job.settings.milestones)
+    return protocols.prune(Stage(world, job.settings, job.student, job.text, run.rounds, run.curvature, milestones))
+
+
 def _write_own_text(writer: Writer, job: Job, world: World) -> None:
     parts = world.on_main(writer.missing_parts)[world.rank :: world.size]
-    with world.agreeing():
+    with world.agreeing(slow=True):
         if parts:
             budget = memory_bytes(world.device, world.local_size) // 2
             model = job.student.load_within(budget, getattr(torch, job.settings.dtype), world.device)

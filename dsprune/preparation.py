@@ -11,6 +11,7 @@ from dsprune.cocurve import protocols
 from dsprune.config import Settings, parse_settings
 from dsprune.data.writing import Writer
 from dsprune.errors import UserError
+from dsprune.forking import check_same_model
 from dsprune.models.folder import check_same_tokenizer, fingerprint, is_instruct, open_model, open_tokenizer
 from dsprune.models.source import ModelSource
 from dsprune.parallel.ds_config import adopt_ds_config, check_engine_config, read_ds_config
@@ -33,7 +34,8 @@ class Job:
     @property
     def calibration_rows(self) -> int:
         """They come first, and training goes on from there."""
-        return protocols.rows_used(self.settings, self.text.tokens_in(1)) if self.settings.uses_cocurve else 0
+        calibrates = self.settings.uses_cocurve and not self.settings.fork
+        return protocols.rows_used(self.settings, self.text.tokens_in(1)) if calibrates else 0
 
 
 def prepare(settings: Settings, run: RunFolder, world: World) -> Job:
@@ -43,15 +45,20 @@ def prepare(settings: Settings, run: RunFolder, world: World) -> Job:
         read_ds_config(settings.ds_config)
         if settings.data and world.is_main and not (run.begun_with() and run.data.exists()):
             data.check_sources(settings.data)
-    with world.agreeing():
+    with world.agreeing(slow=True):
         student, teacher, tokenizer = _open_models(settings)
     prints = world.on_main(lambda: {"model": fingerprint(student), "teacher": fingerprint(teacher)})
+    with world.agreeing():
+        if world.is_main and not run.begun_with():
+            check_same_model(settings, prints["model"])
     settings = world.on_main(lambda: run.adopt(settings, prints))
     settings = recipe.with_sizes(settings, student.architecture, world.on_main(lambda: _room(settings, world)))
     _check_goals(settings, student)
     if settings.data:
         needed = settings.tokens + (settings.cocurve.refit_tokens or 0)
-        world.on_main(lambda: data.prepare(settings.data, tokenizer, run.data, field=settings.field, tokens=needed))
+        world.on_main(
+            lambda: data.prepare(settings.data, tokenizer, run.data, field=settings.field, tokens=needed), slow=True
+        )
     settings = _with_layout(
         settings, student, teacher, bool(settings.data) and data.Corpus(run.data).has_conversations, world
     )
@@ -82,7 +89,7 @@ def _open_models(settings: Settings) -> tuple[ModelSource, ModelSource, Any]:
 
 def _room(settings: Settings, world: World) -> int:
     itemsize = getattr(torch, settings.dtype or fast_dtype(world.device)).itemsize
-    return world.size * memory_bytes(world.device, world.local_size) // 2 // itemsize
+    return world.data.size * memory_bytes(world.device, world.local_size) // 2 // itemsize
 
 
 def _check_goals(settings: Settings, student: ModelSource) -> None:
@@ -97,11 +104,13 @@ def _with_layout(
 ) -> Settings:
     seq_len = recipe.default_seq_len(settings, student.architecture, conversations)
     dtype = world.on_main(lambda: fast_dtype(world.device))
-    settings = adopt_ds_config(settings, seq_len, world.size).with_defaults({"seq_len": seq_len, "dtype": dtype})
+    settings = adopt_ds_config(settings, seq_len, world.data.size).with_defaults({"seq_len": seq_len, "dtype": dtype})
     if settings.uses_cocurve:
-        settings = recipe.with_calibration_batch(settings, world.size)
+        settings = recipe.with_calibration_batch(settings, world.data.size)
     if settings.tokens:
-        settings = recipe.with_batch(settings, world.size)
+        if settings.runtime.sequence_parallel and seq_len % settings.tp:
+            raise UserError(f"runtime.sequence_parallel needs --seq-len {seq_len} to be a multiple of --tp.")
+        settings = recipe.with_batch(settings, world.data.size)
         settings = settings.with_defaults(fit_micro_batch(settings, student.architecture, teacher.architecture, world))
         check_engine_config(settings, student.architecture, world)
     return settings

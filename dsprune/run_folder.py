@@ -18,7 +18,7 @@ from dsprune.errors import UserError, blaming
 
 FORMAT_VERSION = 1
 # Settings that do not alter what a run computes.
-_FREE_TO_CHANGE = ("out", "micro_batch", "checkpoint_every", "ds_config", "curvature", "runtime.")
+_FREE_TO_CHANGE = ("out", "tp", "micro_batch", "checkpoint_every", "ds_config", "curvature", "runtime.")
 
 
 class RunFolder:
@@ -45,14 +45,14 @@ class RunFolder:
 
     def begun_with(self) -> dict[str, Any] | None:
         """The resolved settings, once training has begun. config.yaml is the user's copy, and is never read back."""
-        return self._record().get("settings")
+        return self.record().get("settings")
 
     @contextmanager
     def claimed(self) -> Iterator[None]:
         """Hold the folder against other jobs. The lock ends with the process, however that ends."""
         existed = self.path.exists()
         ours = {self._lock, files.partial_path(self.marker)}
-        if existed and not self._record() and (not self.path.is_dir() or set(self.path.iterdir()) - ours):
+        if existed and not self.record() and (not self.path.is_dir() or set(self.path.iterdir()) - ours):
             raise UserError(f"--out {self.path} exists and is not a dsprune run. Name a new or empty folder.")
         self.path.mkdir(parents=True, exist_ok=True)
         with self._lock.open("a") as lock:
@@ -75,7 +75,7 @@ class RunFolder:
 
         What the rules chose at the start stays, whatever the machine, the layout or the release that resumes.
         """
-        asked, found = _binding(settings.given()), self._record()
+        asked, found = _binding(settings.given()), self.record()
         if not (stored := found.get("settings")):
             if found != (record := {"dsprune_run": FORMAT_VERSION, "fingerprints": fingerprints, "asked": asked}):
                 files.remove(self.data)
@@ -100,7 +100,7 @@ class RunFolder:
         return settings.with_defaults(stored)
 
     def begin(self, settings: Settings, data_fingerprint: str) -> None:
-        record = self._record()
+        record = self.record()
         if record.get("data", data_fingerprint) != data_fingerprint:
             raise UserError(f"The data is not what the run in {self.path} began with. Name another --out.")
         _write_json(self.marker, record | {"data": data_fingerprint, "settings": _binding(settings.flat())})
@@ -109,12 +109,12 @@ class RunFolder:
 
     def check_can_borrow(self, lender: "RunFolder", settings: Settings, data_fingerprint: str) -> None:
         """Refuse unless the lender's curvature is what this run would measure."""
-        theirs = lender._record()
+        theirs = lender.record()
         if not theirs.get("settings") or not lender.curvature.is_dir():
             raise UserError(f"--curvature {lender.path} is not a run in which CoCurve has measured anything.")
         then, now = basis(theirs["settings"]), basis(settings.flat())
         changes = [f"{key} was {then[key]} and is now {now[key]}" for key in now if then[key] != now[key]]
-        if theirs["fingerprints"]["model"] != self._record()["fingerprints"]["model"]:
+        if theirs["fingerprints"]["model"] != self.record()["fingerprints"]["model"]:
             changes.append("the model has other weights")
         if theirs["data"] != data_fingerprint:
             changes.append("the data differs")
@@ -133,7 +133,7 @@ class RunFolder:
     def read_summary(self) -> dict[str, Any] | None:
         return json.loads(self.summary.read_bytes()) if self.summary.exists() and self.model.exists() else None
 
-    def _record(self) -> dict[str, Any]:
+    def record(self) -> dict[str, Any]:
         if not self.marker.is_file():
             return {}
         with blaming(f"{self.path} is not a dsprune run, or its run.json is damaged"):

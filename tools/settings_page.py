@@ -1,7 +1,7 @@
 """Print docs/settings.md from the schema: python tools/settings_page.py > docs/settings.md"""
 
 from dsprune.cli import FLAGS
-from dsprune.config import schema
+from dsprune.config import flag, schema
 
 INTRODUCTION = """\
 # Settings
@@ -29,8 +29,8 @@ def page() -> str:
             default = "by rule"
         else:
             default = "none" if field.default in (None, []) else f"`{field.default}`"
-        flag = f"`--{key.replace('_', '-')}`" if key in FLAGS else ""
-        lines.append(f"| `{key}` | {flag} | {default} | {field.description} |")
+        option = f"`{flag(key)}`" if key in FLAGS else ""
+        lines.append(f"| `{key}` | {option} | {default} | {field.description} |")
     return "\n".join(lines) + "\n"
 
 

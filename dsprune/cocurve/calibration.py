@@ -9,6 +9,7 @@ from torch import Tensor
 from dsprune.data import Batch
 from dsprune.data.shuffle import keyed
 from dsprune.distill.pair import MicroBatch, micro_batches
+from dsprune.parallel.team import Team
 from dsprune.parallel.world import World
 
 
@@ -24,7 +25,11 @@ class Calibration:
     world: World
 
     @classmethod
-    def share(cls, rows: Batch, world: World, batch_rows: int, seeds: Sequence[int] = ()) -> "Calibration":
+    def share(
+        cls, rows: Batch, world: World, batch_rows: int, seeds: Sequence[int] = (), team: Team | None = None
+    ) -> "Calibration":
+        """The rows are spread over `team`, or else over all ranks."""
+        team = team or world.everyone
         length = rows.input_ids.shape[1]
         real, draws = (torch.arange(length) < rows.lengths[:, None]).float(), torch.zeros(len(rows), length)
         for row, seed in zip(draws, seeds, strict=False):
@@ -32,7 +37,7 @@ class Calibration:
         calibration = cls([], [], [], int(rows.lengths.sum()), int(rows.loss_mask.sum()), world)
         for first in range(0, len(rows), batch_rows):
             stop = min(first + batch_rows, len(rows))
-            own, size = slice(first + world.rank, stop, world.size), -(-(stop - first) // world.size)
+            own, size = slice(first + team.rank, stop, team.size), -(-(stop - first) // team.size)
             calibration.parts.extend(micro_batches(rows, own, size, 1, world.device))
             for values, parts in (real[own], calibration.real), (draws[own], calibration.draws):
                 parts.append(torch.nn.functional.pad(values, (0, 0, 0, size - len(values))).flatten().to(world.device))

@@ -54,8 +54,9 @@ def _cut_and_refit(stage: Stage, student: StudentState, rounds: list[Round]) -> 
     values = _values(stage, student.model, rounds)
     mask = stage.world.on_main(lambda: select(units, values, plan.sparsity, settings.align))
     sliced = slice_model(student.model, mask)
-    models = stage.streamed(sliced), stage.streamed(stage.dense)
-    blocks = refit(*models, stage.calibration(plan.refitted_rows), settings.cocurve.refit_lr)
+    dense, fitted = (stage.streamed(model, stage.world.tensor) for model in (stage.dense, sliced))
+    calibration = stage.calibration(plan.refitted_rows, stage.refit_batch_rows, stage.world.data)
+    blocks = refit(fitted, dense, calibration, settings.cocurve.refit_lr)
     stage.write_round(len(rounds), sliced, blocks, iter([("ids", student.unit_ids[mask]), ("values", values[mask])]))
 
 

@@ -8,7 +8,7 @@ from pathlib import Path
 import torch
 from torch import Tensor
 
-from dsprune import files
+from dsprune import files, tensor_files
 from dsprune.cocurve.calibration import Calibration
 from dsprune.cocurve.saved import SavedCurvature
 from dsprune.cocurve.streaming import StreamedModel
@@ -18,8 +18,11 @@ from dsprune.distill.checkpoint import StudentState
 from dsprune.export.hf import export_hf, write_model
 from dsprune.models.folder import open_model
 from dsprune.models.source import ModelSource
-from dsprune.models.weights import StoredTensors, write_tensors
+from dsprune.parallel.team import ALONE, Team
 from dsprune.parallel.world import World
+
+FORMAT_VERSION = 1
+_UNITS = "units.safetensors"
 
 
 @dataclass(frozen=True)
@@ -36,14 +39,20 @@ class Stage:
     def spill(self) -> Path:
         return self.folder / f".activations-{self.world.rank}"
 
-    def streamed(self, source: ModelSource) -> StreamedModel:
-        return StreamedModel(source, getattr(torch, self.settings.dtype), self.world.device, self.settings.seq_len)
+    @property
+    def refit_batch_rows(self) -> int:
+        return max(1, self.settings.cocurve.batch_tokens // self.settings.seq_len)
 
-    def calibration(self, rows: range, batch_rows: int | None = None) -> Calibration:
+    def streamed(self, source: ModelSource, team: Team = ALONE) -> StreamedModel:
+        settings = self.settings
+        return StreamedModel(source, getattr(torch, settings.dtype), self.world.device, settings.seq_len, team)
+
+    def calibration(self, rows: range, batch_rows: int | None = None, team: Team | None = None) -> Calibration:
+        """By default every rank gets parts of the size that it has in the refit."""
         with self.world.agreeing():
             batch = self.text.read(rows)
-        batch_rows = batch_rows or max(1, self.settings.cocurve.batch_tokens // self.settings.seq_len)
-        return Calibration.share(batch, self.world, batch_rows, [self.settings.seed << 32 | row for row in rows])
+        batch_rows = batch_rows or -(-self.refit_batch_rows // self.world.data.size) * self.world.size
+        return Calibration.share(batch, self.world, batch_rows, [self.settings.seed << 32 | row for row in rows], team)
 
     def curvature(self, history: object) -> SavedCurvature:
         return SavedCurvature(self.curvature_folder, self.world, history)
@@ -61,22 +70,20 @@ class Stage:
         with self.world.finishing(blocks):
             if self.world.is_main:
                 with files.atomic(self._path(number)) as partial:
-                    write_model(model, partial, itertools.chain(blocks, ((name, model.weights[name]) for name in rest)))
-                    write_tensors(partial, "units", units)
+                    write_model(model, partial, itertools.chain(blocks, model.weights.in_runs(rest)))
+                    tensor_files.write(partial / _UNITS, dict(units), FORMAT_VERSION)
 
     def adopt_round(self, number: int, sparsity: float) -> StudentState:
         """Open a finished round, export it if it is a milestone, and remove those before it."""
-        with self.world.agreeing():
+        with self.world.agreeing(slow=True):
             model = open_model(str(self._path(number)))
             if self.world.is_main:
                 if (milestone := self.milestones.get(sparsity)) and not milestone.exists():
                     export_hf(model, milestone)
                 for earlier in range(1, number):
                     files.remove(self._path(earlier))
-            stored = StoredTensors(self._path(number).glob("units-*"))
-            return StudentState(
-                model, stored["ids"].clone(), values=stored["values"] if "values" in stored.shapes else None
-            )
+            stored = tensor_files.read(self._path(number) / _UNITS, FORMAT_VERSION)
+            return StudentState(model, stored["ids"], values=stored.get("values"))
 
     def _path(self, number: int) -> Path:
         return self.folder / f"round-{number}"

@@ -13,6 +13,8 @@ from dsprune.errors import UserError
 from dsprune.models.families import Space
 from dsprune.models.source import ModelSource
 from dsprune.parallel.blocks import choose_attention
+from dsprune.parallel.team import ALONE, Team
+from dsprune.parallel.tensor import ModelShare
 
 Context = list[dict[str, Any]]  # what the model passes to each block: masks and positions
 
@@ -52,10 +54,13 @@ class _Recorder(nn.Module):
 
 
 class StreamedModel:
-    def __init__(self, source: ModelSource, dtype: torch.dtype, device: torch.device, seq_len: int) -> None:
-        self.source, self._dtype, self._device = source, dtype, device
+    def __init__(
+        self, source: ModelSource, dtype: torch.dtype, device: torch.device, seq_len: int, team: Team = ALONE
+    ) -> None:
+        """In a `team`, features are a rank's own and heads are not available."""
+        self.source, self._dtype, self._device = ModelShare.of(source, team), dtype, device
         self._family = family = source.architecture.family
-        self._shell = source.without_blocks(dtype, device)
+        self._shell = self.source.without_blocks(dtype, device)
         choose_attention(self._shell, device, dtype, seq_len)
         self._recorders = self._shell.get_submodule(family.layers)
         self._blocks = list(self._recorders)
@@ -81,12 +86,9 @@ class StreamedModel:
             inner, norm = modules = [block.get_submodule(name) for name in names]
             parameters: dict[str, Tensor] = {}
             for name, module in zip(names, modules, strict=True):
-                prefix = f"{self._family.layers}.{index}.{name}."
-                state = {
-                    key: self.source.parameter(prefix + key, self._dtype, self._device) for key in module.state_dict()
-                }
-                module.load_state_dict(state, assign=True)
-                parameters |= {prefix + key: value for key, value in state.items()}
+                parameters |= self.source.fill(
+                    module, f"{self._family.layers}.{index}.{name}", self._dtype, self._device
+                )
             output = getattr(inner, output_name)
             setattr(inner, output_name, nn.Identity())
             try:

@@ -20,9 +20,18 @@ class GNCLOpt:
         engine.backward(task_loss(for_task) + pruning_loss(for_pruning))
         engine.step()
         gncl.step()
+
+    Under tensor parallelism, where each rank's task loss reaches only the gates of its own share, give `tensor_group`.
     """
 
-    def __init__(self, engine: Any, logits: Tensor, optimizer: torch.optim.Optimizer, c_g: float | NormRule) -> None:
+    def __init__(
+        self,
+        engine: Any,
+        logits: Tensor,
+        optimizer: torch.optim.Optimizer,
+        c_g: float | NormRule,
+        tensor_group: Any = None,
+    ) -> None:
         if not (logits.is_leaf and logits.requires_grad and logits.dtype == torch.float32):
             raise ValueError("The logits must be a float32 leaf that requires a gradient.")
         if any(logits is parameter for parameter in engine.module.parameters()):
@@ -31,7 +40,7 @@ class GNCLOpt:
             raise ValueError(f"c_g must be a positive number, not {c_g}.")
         self.engine, self.logits, self.optimizer = engine, logits, optimizer
         self.rule: NormRule = FixedNorm(c_g) if isinstance(c_g, int | float) else c_g
-        self.multiplier = 0.0
+        self.multiplier, self._tensor_group = 0.0, tensor_group
         self._streams = logits.new_zeros(2, *logits.shape, dtype=torch.float64)
         self._pending: Solution | None = None
 
@@ -64,6 +73,8 @@ class GNCLOpt:
             return None
         # λ is not linear in the gradient, so it is solved from the whole global batch, the same on every rank.
         group = self.engine.data_parallel_group
+        if self._tensor_group is not None:
+            dist.all_reduce(self._streams[0], group=self._tensor_group)
         dist.all_reduce(self._streams, group=group)
         task, prune = self._streams / (dist.get_world_size(group) * getattr(self.engine.optimizer, "loss_scale", 1))
         self._streams.zero_()

@@ -36,7 +36,7 @@ class GateLearner:
         self.settings, self._stage_tokens = settings, stage_tokens
         self._ids, self._device = trainer.start.unit_ids, trainer.world.device
         self.units = units
-        self._model = GatedModel(trainer.student, self.units)
+        self._model = GatedModel(trainer.student, self.units, trainer.share.columns)
         self._ties = HeadTies(self.units, self._device)
         logits = initial_logits(units, trainer.start.values, settings.sparsity, settings.digs.initial_logit)
         self._raw = logits.to(self._device).requires_grad_()
@@ -47,7 +47,7 @@ class GateLearner:
         # Gate gradients are far below Adam's usual ε, which would freeze them.
         self._optimizer = torch.optim.Adam([self._raw], settings.digs.gate_lr, betas=(0.9, 0.99), eps=1e-18)
         rule = settings.digs.c_g or Pacer(self.sparsity, settings.sparsity, steps)
-        self._gncl = GNCLOpt(trainer.engine, self._raw, self._optimizer, rule)
+        self._gncl = GNCLOpt(trainer.engine, self._raw, self._optimizer, rule, trainer.world.tensor.group)
 
     @property
     def share_done(self) -> float:
@@ -104,12 +104,15 @@ class GateLearner:
     def state(self) -> tuple[dict[str, Any], Mapping[str, Tensor]]:
         tensors = {"logits": self.logits, "gates": self._values, "raw_logits": self._raw.detach()}
         tensors |= {f"adam.{name}": tensor for name, tensor in self._optimizer.state[self._raw].items()}
-        values = {"gncl": self._gncl.state_dict(), "running": asdict(self.running)}
+        values = {"gncl": self._gncl.state_dict(), "running": asdict(self.running), "sparsity": self.sparsity}
         return values, {name: tensor.clone() for name, tensor in tensors.items()}
 
     def restore(self, checkpoint: Checkpoint) -> None:
         values, tensors = checkpoint.state["method"], checkpoint.unit_tensors
-        self._gncl.load_state_dict(values["gncl"])
+        # Only what the rule has learnt comes back, since a fork may have changed its settings or the rule itself.
+        rule = values["gncl"]["rule"]
+        learnt = {key: rule[key] for key in rule.keys() & vars(self._gncl.rule).keys() - {"c_g", "steps"}}
+        self._gncl.load_state_dict(values["gncl"] | {"rule": learnt})
         self.running = _Running(**values["running"])
         self._raw.data.copy_(tensors["raw_logits"])
         adam = {name.removeprefix("adam."): tensor for name, tensor in tensors.items() if name.startswith("adam.")}

@@ -37,7 +37,7 @@ class Schedule:
     def _prune(self, start: StudentState, resumed: Checkpoint | None) -> Checkpoint:
         loop, settings, progress = self.loop, self.loop.settings, self.loop.progress
         deadline = settings.digs.prune_share * settings.tokens
-        trainer = Trainer(loop.world, settings, start, self.teacher, deadline - progress.tokens)
+        trainer = Trainer(loop.world, settings, start, self.teacher, deadline)
         if progress.stage == "dense":
             while progress.step < settings.train.dense_steps and loop.step(trainer):
                 pass
@@ -81,7 +81,7 @@ class Schedule:
                 export_hf(model, self.milestones[sparsity])
                 say(f"Saved the model at {sparsity:.1%} to {self.milestones[sparsity]}")
 
-        self.loop.world.on_main(export)
+        self.loop.world.on_main(export, slow=True)
 
     def _note_cut(self, learner: GateLearner, fixed: bool) -> None:
         settings, progress = self.loop.settings, self.loop.progress

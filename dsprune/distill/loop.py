@@ -6,21 +6,23 @@ import threading
 import time
 from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
-from dataclasses import asdict, dataclass, field, replace
+from dataclasses import asdict, dataclass, field
 from typing import Any, Protocol
 
 from torch import Tensor
 
 from dsprune.config import Settings
 from dsprune.data import Batch, Mixture
-from dsprune.distill.checkpoint import Checkpoint, CheckpointStore, checkpoint_name
+from dsprune.distill.checkpoint import Checkpoint
 from dsprune.distill.monitor import Monitor
 from dsprune.distill.pair import Quality
+from dsprune.distill.store import CheckpointStore, checkpoint_name
 from dsprune.distill.trainer import MicroBatchHook, Trainer
-from dsprune.errors import UserError
+from dsprune.errors import Interrupted, UserError
 from dsprune.parallel.world import World
 
 MAX_SKIPPED_IN_A_ROW = 5
+_STOP_SIGNALS = signal.SIGINT, signal.SIGTERM, signal.SIGUSR1
 
 
 @dataclass
@@ -28,7 +30,9 @@ class Progress:
     stage: str = "dense"
     stage_start_tokens: int = 0
     step: int = 0
+    warmup_start: int = 0  # the step at which the learning rate began to rise
     row: int = 0  # the place in the data
+    first_row: int = 0
     tokens: int = 0
     # The first step after each start holds the compile, and is timed apart.
     timed_tokens: int = 0
@@ -70,8 +74,10 @@ class Loop:
         world, settings, progress = self.world, self.settings, self.progress
         end_row = progress.row + settings.batch_rows
         with world.agreeing():
-            rows = self.stream.read(range(progress.row + world.rank, end_row, world.size))
-        tokens, scored = map(int, world.total(int(rows.lengths.sum()), int(rows.loss_mask.sum())))
+            rows = self.stream.read(range(progress.row + world.data.rank, end_row, world.data.size))
+        tokens, scored = (
+            int(total) // world.tensor.size for total in world.total(int(rows.lengths.sum()), int(rows.loss_mask.sum()))
+        )
         if progress.tokens + tokens > settings.tokens:
             return False
         lr = learning_rate(settings, progress)
@@ -102,7 +108,7 @@ class Loop:
         if stop or (save and result.applied):
             self.save(trainer, pruner)
         if stop:
-            raise UserError(f"Stopped and saved at step {progress.step}. The same command resumes the run.")
+            raise Interrupted(f"Stopped and saved at step {progress.step}. The same command resumes the run.")
         if progress.step % settings.runtime.validate_every == 0:
             self.validate(trainer)
         return True
@@ -121,16 +127,14 @@ class Loop:
 
     def save(self, trainer: Trainer, pruner: Pruner | None = None, keep_as: str | None = None) -> Checkpoint:
         method_state, unit_tensors = pruner.state() if pruner else (None, {})
-        checkpoint = self.store.save(
-            checkpoint_name(self.progress.step, keep_as),
-            replace(trainer.start, optimizer_steps=trainer.optimizer_steps),
-            trainer.tensors,
-            {"progress": asdict(self.progress), "method": method_state},
-            unit_tensors,
-        )
+        state = {"progress": asdict(self.progress), "method": method_state}
+        checkpoint = self.store.save(checkpoint_name(self.progress.step, keep_as), trainer, state, unit_tensors)
         trainer.start = checkpoint.student  # the checkpoint that it started from may be deleted next
         self._last_saved = time.monotonic()
         return checkpoint
+
+    def close(self) -> None:
+        pass
 
     @contextmanager
     def timed(self) -> Iterator[None]:
@@ -141,14 +145,14 @@ class Loop:
 
     @contextmanager
     def saving_on_signals(self) -> Iterator[None]:
-        """The first Ctrl-C or SIGTERM lets the step finish and saves. A second Ctrl-C stops at once."""
+        """The first Ctrl-C, SIGTERM or SIGUSR1 lets the step finish and saves. A second Ctrl-C stops at once."""
 
         def request_stop(number: int, _: object) -> None:
             self._stop_requested = True
             if number == signal.SIGINT:
                 signal.signal(number, previous[signal.SIGINT])
 
-        numbers = (signal.SIGINT, signal.SIGTERM) if threading.current_thread() is threading.main_thread() else ()
+        numbers = _STOP_SIGNALS if threading.current_thread() is threading.main_thread() else ()
         previous = {number: signal.signal(number, request_stop) for number in numbers}
         try:
             yield
@@ -170,7 +174,7 @@ class Loop:
 def learning_rate(settings: Settings, progress: Progress) -> float:
     """A linear warm-up, constant while pruning, and a decay over recovery."""
     train = settings.train
-    lr = train.lr * min(1, (progress.step + 1) / max(train.warmup_steps, 1))
+    lr = train.lr * min(1, (progress.step - progress.warmup_start + 1) / max(train.warmup_steps, 1))
     if progress.stage != "recover" or train.lr_decay == "none":
         return lr
     spent = (progress.tokens - progress.stage_start_tokens) / (settings.tokens - progress.stage_start_tokens)

@@ -2,6 +2,9 @@
 
 Logits exist for one chunk of tokens at a time. The gradient with respect to them is known in closed form, so it is
 carried to the hidden states and the head while the chunk is at hand, and nothing is recomputed.
+
+Under tensor parallelism a rank has some rows of the vocabulary. Only the softmax's normalizers are exchanged, and each
+result is the rank's term of a sum over its team.
 """
 
 from collections.abc import Callable, Iterator
@@ -10,9 +13,32 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
+from dsprune.parallel.team import ALONE, Team
+
 _CHUNK_LOGITS = {"cpu": 2**25, "cuda": 2**28}
 
-Divergence = Callable[[Tensor, Tensor], tuple[Tensor, Tensor]]
+Divergence = Callable[[Tensor, Tensor, Tensor | None], tuple[Tensor, Tensor]]
+
+
+class Vocabulary(NamedTuple):
+    """How the rows are divided."""
+
+    team: Team = ALONE
+    first: int = 0  # this rank's
+    most: int = 0  # on any rank, so that all take the same chunks
+
+    def normalizers(self, *logits: Tensor) -> Tensor | None:
+        """The log-sum-exp over all ranks' rows, for each set of logits and each token."""
+        if self.team.size == 1:
+            return None
+        own = torch.stack([each.float().logsumexp(-1, keepdim=True) for each in logits])
+        return self.team.stacked(own).logsumexp(0)
+
+    def likeliest(self, log_probabilities: Tensor) -> Tensor:
+        values, tokens = log_probabilities.max(-1)
+        if self.team.size == 1:
+            return tokens
+        return self.team.stacked(tokens + self.first).gather(0, self.team.stacked(values).argmax(0, keepdim=True))[0]
 
 
 class Head(NamedTuple):
@@ -20,11 +46,12 @@ class Head(NamedTuple):
 
     hidden: Tensor  # tokens × width
     weight: Tensor  # vocabulary × width
+    vocabulary: Vocabulary = Vocabulary()
 
 
-def divergence(student: Tensor, teacher: Tensor) -> tuple[Tensor, Tensor]:
+def divergence(student: Tensor, teacher: Tensor, normalizers: Tensor | None = None) -> tuple[Tensor, Tensor]:
     """The KL summed over tokens, and its gradient with respect to the student's logits."""
-    log_q, log_p = student.float().log_softmax(-1), teacher.float().log_softmax(-1)
+    log_q, log_p = _log_probabilities(student, teacher, normalizers)
     p = log_p.exp()
     return (p * (log_p - log_q)).sum(-1).sum(), (log_q.exp() - p).to(student.dtype)
 
@@ -38,15 +65,19 @@ def fused_kl(student: Head, teacher: Head, kernel: Divergence = divergence) -> T
 def compare(student: Head, teacher: Head, labels: Tensor) -> Tensor:
     """Sums over tokens of: KL, top-1 agreement, the student's and the teacher's loss on labels, tokens, labels."""
     sums = torch.zeros(6, dtype=torch.float64, device=labels.device)
-    for rows, *logits in _chunks(student, teacher):
-        log_q, log_p = (chunk.float().log_softmax(-1) for chunk in logits)
+    vocabulary = student.vocabulary
+    counted = vocabulary.team.rank == 0
+    for rows, ours, theirs in _chunks(student, teacher):
+        log_q, log_p = _log_probabilities(ours, theirs, vocabulary.normalizers(ours, theirs))
+        own = labels[rows] - vocabulary.first
+        own = own.where((own >= 0) & (own < log_q.shape[1]), -100)
         sums += torch.stack(
             [
                 (log_p.exp() * (log_p - log_q)).sum(),
-                (log_q.argmax(-1) == log_p.argmax(-1)).sum(),
-                *(torch.nn.functional.nll_loss(each, labels[rows], reduction="sum") for each in (log_q, log_p)),
-                log_q.new_tensor(len(log_q)),
-                (labels[rows] >= 0).sum(),
+                counted * (vocabulary.likeliest(log_q) == vocabulary.likeliest(log_p)).sum(),
+                *(torch.nn.functional.nll_loss(each, own, reduction="sum") for each in (log_q, log_p)),
+                log_q.new_tensor(counted * len(log_q)),
+                counted * (labels[rows] >= 0).sum(),
             ]
         )
     return sums
@@ -57,10 +88,16 @@ def chunk_tokens(vocabulary: int, device: torch.device) -> int:
     return 1 << max(1, _CHUNK_LOGITS[device.type] // vocabulary).bit_length() - 1
 
 
+def _log_probabilities(student: Tensor, teacher: Tensor, normalizers: Tensor | None) -> tuple[Tensor, Tensor]:
+    if normalizers is None:
+        return student.float().log_softmax(-1), teacher.float().log_softmax(-1)
+    return student - normalizers[0], teacher - normalizers[1]
+
+
 def _chunks(student: Head, teacher: Head) -> Iterator[tuple[slice, Tensor, Tensor]]:
     # Models with one tokenizer can differ in rows of padding, which stand for no token.
     vocabulary = min(len(student.weight), len(teacher.weight))
-    size = chunk_tokens(vocabulary, student.hidden.device)
+    size = chunk_tokens(student.vocabulary.most or vocabulary, student.hidden.device)
     for start in range(0, len(student.hidden), size):
         rows = slice(start, start + size)
         yield rows, *(head.hidden[rows] @ head.weight[:vocabulary].T for head in (student, teacher))  # type: ignore[misc]
@@ -72,8 +109,9 @@ class _FusedKL(torch.autograd.Function):
         loss = hidden.new_zeros((), dtype=torch.float32)
         hidden_grad = torch.empty_like(hidden)
         weight_grad = torch.zeros_like(weight, dtype=torch.float32) if ctx.needs_input_grad[1] else None
-        for rows, student_logits, teacher_logits in _chunks(Head(hidden, weight), teacher):
-            part, logit_grad = kernel(student_logits, teacher_logits)
+        for rows, student_logits, teacher_logits in _chunks(Head(hidden, weight, teacher.vocabulary), teacher):
+            normalizers = teacher.vocabulary.normalizers(student_logits, teacher_logits)
+            part, logit_grad = kernel(student_logits, teacher_logits, normalizers)
             loss += part
             vocabulary = logit_grad.shape[1]
             torch.mm(logit_grad, weight[:vocabulary], out=hidden_grad[rows])

@@ -9,7 +9,7 @@ import torch
 from torch import Tensor, nn
 
 from dsprune.data import Batch
-from dsprune.distill.loss import Divergence, Head, compare, divergence, fused_kl
+from dsprune.distill.loss import Divergence, Head, Vocabulary, compare, divergence, fused_kl
 
 
 class MicroBatch(NamedTuple):
@@ -47,22 +47,25 @@ class Quality:
 
 
 class Pair(nn.Module):
-    def __init__(self, student: Any, teacher: Any, kernel: Divergence = divergence) -> None:
+    def __init__(
+        self, student: Any, teacher: Any, kernel: Divergence = divergence, vocabulary: Vocabulary | None = None
+    ) -> None:
         super().__init__()
         self.student, self.teacher, self.kernel = student, teacher.requires_grad_(False), kernel
+        self.vocabulary = vocabulary or Vocabulary()
 
     def forward(self, part: MicroBatch) -> Tensor:
         """The summed KL, or with gradients off the sums that make a `Quality`."""
         with torch.no_grad():
-            teacher = _head(self.teacher, part)
-        student = _head(self.student, part)
+            teacher = _head(self.teacher, part, self.vocabulary)
+        student = _head(self.student, part, self.vocabulary)
         if torch.is_grad_enabled():
             return fused_kl(student, teacher, self.kernel)
         return compare(student, teacher, part.labels)
 
 
-def _head(model: Any, part: MicroBatch) -> Head:
+def _head(model: Any, part: MicroBatch, vocabulary: Vocabulary) -> Head:
     # With no cache and no mask, transformers keeps apart the sequences whose positions restart.
     output = model.base_model(input_ids=part.input_ids, position_ids=part.position_ids, use_cache=False)
     hidden = output.last_hidden_state.flatten(0, 1).index_select(0, part.scored)
-    return Head(hidden, model.get_output_embeddings().weight)
+    return Head(hidden, model.get_output_embeddings().weight, vocabulary)

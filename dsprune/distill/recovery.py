@@ -10,11 +10,12 @@ from dsprune.models.source import ModelSource
 
 def recover(loop: Loop, start: StudentState, teacher: ModelSource) -> StudentState:
     progress = loop.progress
-    with loop.timed():
-        trainer = Trainer(loop.world, loop.settings, start, teacher, loop.settings.tokens - progress.tokens)
-    if progress.stage != "recover":
-        progress.findings["kl_after_cut"] = loop.validate(trainer).kl
+    if just_cut := progress.stage != "recover":
         progress.enter("recover")
+    with loop.timed():
+        trainer = Trainer(loop.world, loop.settings, start, teacher, loop.settings.tokens - progress.stage_start_tokens)
+    if just_cut:
+        progress.findings["kl_after_cut"] = loop.validate(trainer).kl
     while loop.step(trainer):
         pass
     progress.findings |= asdict(loop.validate(trainer))

@@ -1,7 +1,8 @@
 """One ZeRO-3 engine, for one shape of student."""
 
 import gc
-from collections.abc import Iterator
+import itertools
+from pathlib import Path
 from typing import Any, NamedTuple, Protocol
 
 import deepspeed
@@ -11,11 +12,14 @@ from torch import Tensor
 from dsprune.config import Settings
 from dsprune.data import Batch
 from dsprune.distill.checkpoint import StudentState
-from dsprune.distill.loss import divergence
+from dsprune.distill.loss import Vocabulary, divergence
 from dsprune.distill.pair import Pair, Quality, micro_batches
+from dsprune.distill.pieces import Pieces
 from dsprune.models.source import ModelSource
 from dsprune.parallel import blocks, zero
 from dsprune.parallel.ds_config import engine_config
+from dsprune.parallel.split import piece
+from dsprune.parallel.tensor import ModelShare
 from dsprune.parallel.world import World
 
 
@@ -34,15 +38,19 @@ class StepResult(NamedTuple):
 
 class Trainer:
     def __init__(
-        self, world: World, settings: Settings, start: StudentState, teacher: ModelSource, tokens_ahead: float
+        self, world: World, settings: Settings, start: StudentState, teacher: ModelSource, stage_tokens: float
     ) -> None:
+        """What is compiled follows from the whole stage's tokens, so that a resumed run rounds as the first did."""
         self.world, self.settings, self.start = world, settings, start
         self.optimizer_steps = start.optimizer_steps
         gc.collect()  # an earlier engine lives on in reference cycles
         torch.cuda.empty_cache()
         zero.start_deepspeed()
         config = engine_config(settings, start.model.architecture, world)
-        self.student = self._load(start.model, config, passes=3 * tokens_ahead)
+        self._vocabulary_size = min(model.architecture.config.vocab_size for model in (start.model, teacher))
+        self.share = self._share_of(start.model)
+        self.pieces = Pieces(world.data.size, world.tensor.size, self.share.split.divisions)
+        self.student = self._load(self.share, config, passes=3 * stage_tokens)
         if settings.runtime.recompute:
             blocks.recompute_blocks(self.student.get_submodule(start.model.architecture.family.layers))
         for table in self.student.get_input_embeddings(), self.student.get_output_embeddings():
@@ -53,14 +61,20 @@ class Trainer:
         compile_loss = blocks.repays_compiling(head_flops, world.device, settings.runtime.compile)
         pair = Pair(
             self.student,
-            self._load(teacher, config, passes=settings.tokens),
+            self._load(self._share_of(teacher), config, passes=settings.tokens),
             torch.compile(divergence) if compile_loss else divergence,
+            Vocabulary(
+                world.tensor,
+                self.share.split.vocabulary.bounds[world.tensor.rank],
+                -(-self._vocabulary_size // world.tensor.size),
+            ),
         )
         for model in pair.student, pair.teacher:
             deepspeed.zero.register_external_parameter(pair, model.get_output_embeddings().weight)
-        self.engine = deepspeed.initialize(model=pair, optimizer=self._optimizer(), config=config)[0]
-        zero.restore_masters(self.student, start.model.weights, world)
-        zero.restore_moments(self.engine, self.student, start.moments, start.optimizer_steps, world)
+        self.engine = zero.start_engine(pair, self._optimizer(), config, world)
+        zero.restore_masters(self.student, self.share.weights, world)
+        moments = {name: self.share.split.share(tensors, world.tensor.rank) for name, tensors in start.moments.items()}
+        zero.restore_moments(self.engine, self.student, moments, start.optimizer_steps, world)
 
     def step(self, rows: Batch, scored_tokens: float, lr: float, hook: MicroBatchHook | None) -> StepResult:
         """One optimizer step on this rank's rows. `scored_tokens` counts those of all ranks."""
@@ -69,12 +83,13 @@ class Trainer:
             group["lr"] = lr
         count = engine.gradient_accumulation_steps()
         # The engine averages over ranks and micro-batches, and the loss is a mean over all their tokens.
-        scale = count * self.world.size / scored_tokens
+        scale = count * self.world.data.size / scored_tokens
         total = torch.zeros((), device=self.world.device)
         for part in micro_batches(rows, slice(None), self.settings.micro_batch, count, self.world.device):
             extra = hook.before_forward() if hook else 0
             kl_sum = engine(part)
-            engine.backward(kl_sum * scale + extra)
+            # A loss that is not finite must spoil the gradient, for that is what makes all ranks skip the step.
+            engine.backward(kl_sum * (scale + 0 * kl_sum.detach()) + extra)
             engine.step()
             if hook:
                 hook.after_engine_step()
@@ -86,29 +101,45 @@ class Trainer:
     def validate(self, batch: Batch) -> Quality:
         """All ranks pass the same batch, and each scores its share."""
         world, size = self.world, self.settings.micro_batch
-        count = -(-len(batch) // (size * world.size))
-        parts = micro_batches(batch, slice(world.rank, None, world.size), size, count, world.device)
+        count = -(-len(batch) // (size * world.data.size))
+        parts = micro_batches(batch, slice(world.data.rank, None, world.data.size), size, count, world.device)
         with torch.compiler.set_stance("eager_on_recompile"):
             sums = torch.stack([self.engine(part) for part in parts]).sum(0)
         return Quality.of(world.total(*sums.tolist()))
 
-    def tensors(self, moment: str | None) -> Iterator[tuple[str, Tensor]]:
-        """This rank's share of the weights or of an Adam moment."""
-        yield from zero.collect(self.student, moment, self.world)
-        if moment is None and self.world.is_main:
-            frozen = (name for name, parameter in self.student.named_parameters() if not parameter.requires_grad)
-            yield from ((name, self.start.model.weights[name]) for name in frozen)  # the working copy may be rounded
+    @property
+    def trained(self) -> list[str]:
+        architecture = self.share.architecture
+        frozen = architecture.family.vocabulary_tables if self.settings.train.freeze_embeddings else ()
+        return [name for name in architecture.shapes if name not in frozen]
+
+    def write_pieces(self, stem: Path, moment: str | None) -> Path:
+        """This rank's file of the weights or of an Adam moment."""
+        world, weights = self.world, self._share_of(self.start.model).weights
+        dtypes = dict.fromkeys(self.trained, torch.float32)
+        frozen = {  # as they came, since the working copy may be rounded
+            name: weights.flat(name, *piece(shape.numel(), world.data.rank, world.data.size))
+            for name, shape in weights.shapes.items()
+            if moment is None and name not in dtypes
+        }
+        dtypes |= {name: tensor.dtype for name, tensor in frozen.items()}
+        parts = itertools.chain(zero.own_pieces(self.student, moment, world), frozen.items())
+        return self.pieces.write(stem, world.rank, weights.shapes, dtypes, parts)
 
     def close(self) -> None:
         self.engine.destroy()
 
-    def _load(self, source: ModelSource, config: dict[str, Any], passes: float) -> Any:
+    def _share_of(self, source: ModelSource) -> ModelShare:
+        seq_len = self.settings.seq_len if self.settings.runtime.sequence_parallel else None
+        return ModelShare.of(source, self.world.tensor, self._vocabulary_size, seq_len)
+
+    def _load(self, source: ModelShare, config: dict[str, Any], passes: float) -> Any:
         settings, world = self.settings, self.world
         dtype = getattr(torch, settings.dtype)
         model = zero.load_sharded(source, dtype, world, config)
         blocks.choose_attention(model, world.device, dtype, settings.seq_len)
         layers = model.get_submodule(source.architecture.family.layers)
-        blocks.compile_blocks(layers, passes / world.size, world.device, settings.runtime.compile)
+        blocks.compile_blocks(layers, source.architecture, passes / world.size, world.device, settings.runtime.compile)
         return model
 
     def _optimizer(self) -> torch.optim.AdamW:

@@ -5,18 +5,21 @@ import shutil
 from collections.abc import Iterable
 from pathlib import Path
 
+import torch
 from torch import Tensor
 
 from dsprune.files import atomic
 from dsprune.models import modeling_sliced
 from dsprune.models.folder import WEIGHT_INDEX
 from dsprune.models.source import ModelSource
-from dsprune.models.weights import write_tensors
+from dsprune.models.weights import write_files
+
+FILE_BYTES = 5 * 10**9
 
 
 def export_hf(model: ModelSource, out: Path) -> None:
     with atomic(out) as folder:
-        write_model(model, folder, ((name, model.weights[name]) for name in model.architecture.shapes))
+        write_model(model, folder, model.weights.in_runs(model.architecture.shapes))
 
 
 def write_model(model: ModelSource, folder: Path, tensors: Iterable[tuple[str, Tensor]]) -> None:
@@ -25,9 +28,26 @@ def write_model(model: ModelSource, folder: Path, tensors: Iterable[tuple[str, T
     model.write_description(folder)
     if model.architecture.is_per_layer:
         shutil.copyfile(modeling_sliced.__file__, folder / "modeling_sliced.py")
-    files = write_tensors(folder, "model", ((name, tensor.to(model.dtype)) for name, tensor in tensors))
-    if len(written := set(files.values())) == 1:
-        (folder / written.pop()).rename(folder / "model.safetensors")
-    else:
-        index = {"metadata": {"total_size": model.architecture.parameters * model.dtype.itemsize}, "weight_map": files}
+    groups = _file_sized_groups(model)
+    files = {"model.safetensors": groups[0]}
+    if len(groups) > 1:
+        files = {f"model-{at:05}-of-{len(groups):05}.safetensors": group for at, group in enumerate(groups, 1)}
+        index = {
+            "metadata": {"total_size": model.architecture.parameters * model.dtype.itemsize},
+            "weight_map": {name: file for file, group in files.items() for name in group},
+        }
         (folder / WEIGHT_INDEX).write_text(json.dumps(index, indent=2))
+    write_files({folder / file: group for file, group in files.items()}, tensors)
+
+
+def _file_sized_groups(model: ModelSource) -> list[dict[str, Tensor]]:
+    groups: list[dict[str, Tensor]] = []
+    room = -1
+    for name, shape in model.architecture.shapes.items():
+        placeholder = torch.empty(shape, dtype=model.dtype, device="meta")
+        if placeholder.nbytes > room:
+            groups.append({})
+            room = FILE_BYTES
+        groups[-1][name] = placeholder
+        room -= placeholder.nbytes
+    return groups

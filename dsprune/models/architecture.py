@@ -10,7 +10,7 @@ import torch
 import transformers
 
 from dsprune.models import modeling_sliced
-from dsprune.models.families import FAMILIES
+from dsprune.models.families import FAMILIES, Space
 
 
 @dataclass(frozen=True)
@@ -63,6 +63,14 @@ class Architecture:
     @property
     def parameters(self) -> int:
         return sum(shape.numel() for shape in self.shapes.values())
+
+    def matrix_parameters(self, layer: LayerShape) -> int:
+        rows = {
+            Space.KV: layer.kv_heads * self.head_dim,
+            Space.QUERY: layer.heads * self.head_dim,
+            Space.FFN: layer.ffn,
+        }
+        return self.hidden_size * sum(count * self.family.matrices(space) for space, count in rows.items())
 
     @property
     def embedding_parameters(self) -> int:

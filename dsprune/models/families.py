@@ -36,6 +36,7 @@ class Family:
         default_factory=lambda: {Space.QUERY: "input_layernorm", Space.FFN: "post_attention_layernorm"}
     )
     final_norm: str = "model.norm"
+    vocabulary_tables: tuple[str, ...] = ("model.embed_tokens.weight", "lm_head.weight")
 
     def matrices(self, space: Space) -> int:
         return [*self.inputs.values(), *self.outputs.values()].count(space)

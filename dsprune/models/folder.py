@@ -13,7 +13,7 @@ from dsprune.errors import UserError, blaming
 from dsprune.models.architecture import Architecture
 from dsprune.models.families import FAMILIES
 from dsprune.models.source import COMPANION_FILES, ModelSource
-from dsprune.models.weights import StoredTensors
+from dsprune.models.weights import Tensors, stored_tensors
 
 WEIGHT_INDEX = "model.safetensors.index.json"
 _REDUNDANT_TENSORS = ("lm_head.weight", "rotary_emb.inv_freq")
@@ -23,7 +23,7 @@ def open_model(name: str) -> ModelSource:
     """Open a folder, or a model on the Hugging Face Hub."""
     architecture = read_architecture(_fetch(name, "config.json"), name)
     folder = _fetch(name, "model*.safetensors", WEIGHT_INDEX, *COMPANION_FILES)
-    weights = StoredTensors(_weight_files(folder, name))
+    weights = stored_tensors(_weight_files(folder, name))
     _check_weights(architecture, weights, name)
     architecture.config.dtype = weights[next(iter(architecture.shapes))].dtype
     return ModelSource(architecture, weights, folder)
@@ -72,8 +72,10 @@ def read_architecture(folder: Path, name: str) -> Architecture:
 def fingerprint(model: ModelSource) -> str:
     """Tells models apart without reading them whole: a hash of a few rows of every tensor."""
     digest = hashlib.sha256()
-    for name in model.architecture.shapes:
-        digest.update(model.weights[name].flatten()[:4096].contiguous().view(torch.uint8).numpy().tobytes())
+    for name, shape in model.architecture.shapes.items():
+        digest.update(
+            model.weights.flat(name, 0, min(shape.numel(), 4096)).contiguous().view(torch.uint8).numpy().tobytes()
+        )
     return digest.hexdigest()
 
 
@@ -97,7 +99,7 @@ def _weight_files(folder: Path, name: str) -> list[Path]:
         return [folder / Path(file).name for file in sorted(set(files))]
 
 
-def _check_weights(architecture: Architecture, weights: StoredTensors, name: str) -> None:
+def _check_weights(architecture: Architecture, weights: Tensors, name: str) -> None:
     for tensor, shape in architecture.shapes.items():
         if tensor not in weights.shapes:
             raise UserError(f"{name} lacks the tensor {tensor}, which its config.json calls for.")

@@ -1,7 +1,7 @@
 """A model whose weights stay on disk until they are needed."""
 
 import shutil
-from collections.abc import Callable, Mapping
+from collections.abc import Callable
 from dataclasses import dataclass
 from functools import partial
 from pathlib import Path
@@ -11,6 +11,7 @@ import torch
 from torch import nn
 
 from dsprune.models.architecture import Architecture
+from dsprune.models.weights import Tensors
 
 # What a model folder holds besides its config and weights.
 COMPANION_FILES = (
@@ -29,7 +30,7 @@ COMPANION_FILES = (
 @dataclass(frozen=True)
 class ModelSource:
     architecture: Architecture
-    weights: Mapping[str, torch.Tensor]
+    weights: Tensors
     folder: Path  # holds the tokenizer
 
     @property
@@ -46,8 +47,7 @@ class ModelSource:
         layers, model = self.architecture.family.layers, self.without_blocks(dtype, device)
 
         def fill(block: nn.Module, *_: Any, index: int) -> None:
-            state = {key: self.parameter(f"{layers}.{index}.{key}", dtype, device) for key in block.state_dict()}
-            block.load_state_dict(state, assign=True)
+            self.fill(block, f"{layers}.{index}", dtype, device)
 
         def empty(block: nn.Module, *_: Any) -> None:
             block.to("meta")
@@ -61,6 +61,12 @@ class ModelSource:
                 block.register_forward_hook(empty)
         return model
 
+    def fill(self, module: nn.Module, path: str, dtype: torch.dtype, device: torch.device) -> dict[str, nn.Parameter]:
+        """Replace the placeholders of the module at `path`, and return its parameters by their names in the model."""
+        state = {key: self.parameter(f"{path}.{key}", dtype, device) for key, _ in module.named_parameters()}
+        module.load_state_dict(state, assign=True)
+        return {f"{path}.{key}": parameter for key, parameter in state.items()}
+
     def without_blocks(self, dtype: torch.dtype, device: torch.device) -> Any:
         """The model with placeholders for its blocks' parameters."""
         layers = self.architecture.family.layers
@@ -70,11 +76,14 @@ class ModelSource:
         """A frozen copy, or else a placeholder."""
         if load:
             return nn.Parameter(self.weights[name].to(device, dtype, copy=True), False)
-        return nn.Parameter(torch.empty(self.architecture.shapes[name], device="meta"), False)
+        return nn.Parameter(torch.empty(self.weights.shapes[name], device="meta"), False)
+
+    def skeleton(self) -> Any:
+        return self.architecture.skeleton()
 
     def assemble(self, make_parameter: Callable[[str], nn.Parameter], device: torch.device) -> Any:
         """The transformers model, with its parameters made one after another."""
-        model = self.architecture.skeleton()
+        model = self.skeleton()
         made: dict[nn.Parameter, nn.Parameter] = {}
         for name, placeholder in list(model.named_parameters(remove_duplicate=False)):
             if placeholder not in made:

@@ -1,91 +1,104 @@
-"""Named tensors in safetensors files, read and written one at a time."""
+"""Named tensors that stay on disk, read and written a run of rows at a time."""
 
+import json
 from collections.abc import Callable, Iterable, Iterator, Mapping
-from concurrent.futures import ThreadPoolExecutor
+from contextlib import ExitStack
 from pathlib import Path
 
 import torch
 from safetensors import SafetensorError, safe_open
-from safetensors.torch import save_file
+from torch import Tensor
 
 from dsprune.errors import UserError, blaming
 
-FILE_BYTES = 2**30  # a writer holds two files in memory
 MOMENTS = ("exp_avg", "exp_avg_sq")  # Adam's state, named and shaped like the weights
+RUN_ELEMENTS = 2**23
+_TYPE_NAMES = {torch.float64: "F64", torch.float32: "F32", torch.float16: "F16", torch.bfloat16: "BF16"}
 
 
-class StoredTensors(Mapping[str, torch.Tensor]):
-    def __init__(self, files: Iterable[Path]) -> None:
-        self._files: dict[str, Path] = {}
-        self.shapes: dict[str, torch.Size] = {}
-        for path in files:
-            try:
-                with safe_open(path, "pt") as file:
-                    for name in file.keys():  # noqa: SIM118
-                        self._files[name] = path
-                        self.shapes[name] = torch.Size(file.get_slice(name).get_shape())
-            except (SafetensorError, OSError) as error:
-                raise UserError(f"{path} is missing, cut off or not a safetensors file ({error}).") from error
+class Tensors(Mapping[str, Tensor]):
+    """Tensors that are read or made when asked for. `rows(name, start, stop)` does only the work for those rows."""
 
-    def __getitem__(self, name: str) -> torch.Tensor:
-        with safe_open(self._files[name], "pt") as file:
-            return file.get_tensor(name)
+    def __init__(self, shapes: Mapping[str, torch.Size], rows: Callable[[str, int, int], Tensor]) -> None:
+        self.shapes, self.rows = shapes, rows
 
-    def __iter__(self) -> Iterator[str]:
-        return iter(self._files)
+    @staticmethod
+    def held(tensors: Mapping[str, Tensor]) -> "Tensors":
+        shapes = {name: tensor.shape for name, tensor in tensors.items()}
+        return Tensors(shapes, lambda name, start, stop: tensors[name][start:stop])
 
-    def __len__(self) -> int:
-        return len(self._files)
+    def flat(self, name: str, start: int, stop: int) -> Tensor:
+        """Elements of the flattened tensor."""
+        width = max(self.shapes[name][1:].numel(), 1)
+        first = start // width
+        return self.rows(name, first, -(-stop // width)).flatten()[start - first * width : stop - first * width]
 
+    def in_runs(self, names: Iterable[str]) -> Iterator[tuple[str, Tensor]]:
+        """The tensors in parts that take little memory."""
+        for name in names:
+            count, step = self.shapes[name][0], max(1, RUN_ELEMENTS // max(self.shapes[name][1:].numel(), 1))
+            for start in range(0, count, step):
+                yield name, self.rows(name, start, min(start + step, count))
 
-class ComputedTensors(Mapping[str, torch.Tensor]):
-    """Tensors that are made when asked for."""
-
-    def __init__(self, names: Iterable[str], compute: Callable[[str], torch.Tensor]) -> None:
-        self._names = dict.fromkeys(names)
-        self._compute = compute
-
-    def __getitem__(self, name: str) -> torch.Tensor:
-        if name not in self._names:
-            raise KeyError(name)
-        return self._compute(name)
+    def __getitem__(self, name: str) -> Tensor:
+        return self.rows(name, 0, self.shapes[name][0])
 
     def __iter__(self) -> Iterator[str]:
-        return iter(self._names)
+        return iter(self.shapes)
 
     def __len__(self) -> int:
-        return len(self._names)
+        return len(self.shapes)
 
 
-def write_tensors(folder: Path, stem: str, tensors: Iterable[tuple[str, torch.Tensor]]) -> dict[str, str]:
-    """Write `stem-00001.safetensors` and onward, and return the file that each name went to."""
-    files: dict[str, str] = {}
-    # A file is written while the next is filled. Ranks fill theirs together, and would otherwise write in turn.
-    with ThreadPoolExecutor(1) as writer:
-        writing = writer.submit(lambda: None)
-        for number, group in enumerate(_file_sized_groups(tensors), 1):
-            path = folder / f"{stem}-{number:05}.safetensors"
-            files |= dict.fromkeys(group, path.name)
-            writing.result()
-            writing = writer.submit(_write_and_release, group, path)
-        writing.result()
-    return files
+def stored_tensors(paths: Iterable[Path]) -> Tensors:
+    files, shapes = {}, {}
+    for path in paths:
+        try:
+            with safe_open(path, "pt") as file:
+                for name in file.keys():  # noqa: SIM118
+                    files[name], shapes[name] = path, torch.Size(file.get_slice(name).get_shape())
+        except (SafetensorError, OSError) as error:
+            raise UserError(f"{path} is missing, cut off or not a safetensors file ({error}).") from error
+    return Tensors(shapes, lambda name, start, stop: mapped(files[name], name)[start:stop])
 
 
-def _write_and_release(group: dict[str, torch.Tensor], path: Path) -> None:
-    with blaming(f"Cannot write {path}"):
-        save_file(group, path, metadata={"format": "pt"})
-    group.clear()
+def mapped(path: Path, name: str) -> Tensor:
+    """Only the parts that are then used are read."""
+    with blaming(f"Cannot read {path}"), safe_open(path, "pt") as file:
+        return file.get_tensor(name)
 
 
-def _file_sized_groups(tensors: Iterable[tuple[str, torch.Tensor]]) -> Iterator[dict[str, torch.Tensor]]:
-    group: dict[str, torch.Tensor] = {}
-    size = 0
-    for name, tensor in tensors:
-        if group and size + tensor.nbytes > FILE_BYTES:
-            yield group
-            group, size = {}, 0
-        group[name] = tensor.contiguous().cpu()
-        size += tensor.nbytes
-    if group:
-        yield group
+def write_files(contents: Mapping[Path, Mapping[str, Tensor]], parts: Iterable[tuple[str, Tensor]]) -> None:
+    """Stream safetensors files, which the library can only write from memory.
+
+    `contents` has each file's tensors on the meta device. They arrive in `parts`, whole or as consecutive runs.
+    """
+    with ExitStack() as stack:
+        places, ends = {}, {}
+        for path, tensors in contents.items():
+            header, starts = _header(tensors)
+            with blaming(f"Cannot write {path}"):
+                path.write_bytes(header)
+            file = stack.enter_context(path.open("r+b", buffering=0))
+            for name, tensor in tensors.items():
+                places[name], ends[name] = (file, tensor.dtype, starts[name]), starts[name] + tensor.nbytes
+        for name, part in parts:
+            file, dtype, offset = places[name]
+            data = part.detach().to("cpu", dtype).contiguous().view(-1).view(torch.uint8).numpy().data
+            places[name] = file, dtype, file.seek(offset) + len(data)
+            with blaming(f"Cannot write {file.name}"):
+                while data:
+                    data = data[file.write(data) :]
+    if wrong := [name for name in ends if places[name][2] != ends[name]]:
+        raise ValueError(f"{wrong[0]} did not arrive in the size that was announced.")
+
+
+def _header(tensors: Mapping[str, Tensor]) -> tuple[bytes, dict[str, int]]:
+    """And where each tensor starts. The widest types come first, which aligns all."""
+    entries, starts, end = {}, {}, 0
+    for name, tensor in sorted(tensors.items(), key=lambda item: -item[1].itemsize):
+        starts[name], end = end, end + tensor.nbytes
+        entries[name] = {"dtype": _TYPE_NAMES[tensor.dtype], "shape": tensor.shape, "data_offsets": [starts[name], end]}
+    text = json.dumps({"__metadata__": {"format": "pt"}, **entries}, separators=(",", ":")).encode()
+    text += b" " * (-len(text) % 8)
+    return len(text).to_bytes(8, "little") + text, {name: 8 + len(text) + start for name, start in starts.items()}

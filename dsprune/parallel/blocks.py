@@ -12,6 +12,7 @@ from torch.utils.checkpoint import checkpoint
 from transformers import AttentionInterface, AttentionMaskInterface
 from transformers.masking_utils import eager_mask
 
+from dsprune.models.architecture import Architecture, LayerShape
 from dsprune.parallel.hardware import has_compiler
 
 MATMUL_ATTENTION_MAX_LENGTH = 1024
@@ -44,13 +45,18 @@ def repays_compiling(flops: float, device: torch.device, policy: str) -> bool:
     return policy == "always"
 
 
-def compile_blocks(blocks: nn.ModuleList, passes: float, device: torch.device, policy: str) -> None:
-    """Compile each shape of block that has enough work ahead: `passes` is tokens, times three with a backward pass."""
-    alike: dict[tuple[torch.Size, ...], list[nn.Module]] = defaultdict(list)
-    for block in blocks:
-        alike[tuple(getattr(weight, "ds_shape", weight.shape) for weight in block.parameters())].append(block)
-    for shapes, group in alike.items():
-        if repays_compiling(2 * passes * len(group) * sum(shape.numel() for shape in shapes), device, policy):
+def compile_blocks(
+    blocks: nn.ModuleList, architecture: Architecture, passes: float, device: torch.device, policy: str
+) -> None:
+    """Compile each shape of block that has enough work ahead: `passes` is tokens, times three with a backward pass.
+
+    The whole model's shapes decide, so that all tensor-parallel ranks do the same.
+    """
+    alike: dict[LayerShape, list[nn.Module]] = defaultdict(list)
+    for block, shape in zip(blocks, architecture.layers, strict=True):
+        alike[shape].append(block)
+    for shape, group in alike.items():
+        if repays_compiling(2 * passes * len(group) * architecture.matrix_parameters(shape), device, policy):
             for block in group:
                 block.forward = _compiled(block.forward)  # type: ignore[method-assign]
 

@@ -89,6 +89,7 @@ def accumulation_steps(settings: Settings, ranks: int) -> int:
 
 def engine_config(settings: Settings, architecture: Architecture, world: World) -> dict[str, Any]:
     block = (architecture.parameters - architecture.embedding_parameters) // len(architecture.layers)
+    block //= world.tensor.size
     values = {
         "zero_optimization.reduce_bucket_size": block,
         "zero_optimization.stage3_prefetch_bucket_size": block,
@@ -97,7 +98,7 @@ def engine_config(settings: Settings, architecture: Architecture, world: World) 
         **read_ds_config(_SHIPPED / ("cpu.json" if world.device.type == "cpu" else "zero3.json")),
         **read_ds_config(settings.ds_config),
         "train_micro_batch_size_per_gpu": settings.micro_batch,
-        "gradient_accumulation_steps": accumulation_steps(settings, world.size),
+        "gradient_accumulation_steps": accumulation_steps(settings, world.data.size),
         "gradient_clipping": settings.train.clip,
         "bf16.enabled": settings.dtype == "bfloat16",
     }
@@ -117,5 +118,7 @@ def check_engine_config(settings: Settings, architecture: Architecture, world: W
     if settings.ds_config:
         from deepspeed import DeepSpeedConfig  # seconds to import, and seldom needed this early
 
+        from dsprune.parallel.zero import process_groups
+
         with blaming(settings.ds_config):
-            DeepSpeedConfig(engine_config(settings, architecture, world))
+            DeepSpeedConfig(engine_config(settings, architecture, world), process_groups(world))

@@ -32,7 +32,7 @@ def fit_micro_batch(settings: Settings, student: Architecture, teacher: Architec
         width * length * (10 * student.hidden_size + 5 * layer.ffn + layer.heads * (4 * student.head_dim + scores))
         for layer in student.layers
     ]
-    rows = -(-settings.batch_tokens // (length * world.size))
+    rows = -(-settings.batch_tokens // (length * world.data.size))
     micro_batch = settings.micro_batch
     if not micro_batch and (accumulation := ds_config.get("gradient_accumulation_steps")):
         micro_batch = -(-rows // int(accumulation))

@@ -1,11 +1,13 @@
 """The ranks of a job, and how they agree."""
 
 import atexit
+import faulthandler
 import os
 import socket
+import threading
 import time
 from collections.abc import Callable, Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, nullcontext, suppress
 from dataclasses import dataclass
 from datetime import timedelta
 from functools import cache
@@ -14,12 +16,12 @@ from typing import Any, TypeVar
 import torch
 import torch.distributed as dist
 
-from dsprune.errors import UserError
+from dsprune.errors import LostRank, UserError
+from dsprune.parallel.team import ALONE, Team
 
 T = TypeVar("T")
-# One rank may pack data or export for a long time while the others wait. A rank that dies is noticed at once.
-CONTROL_TIMEOUT = timedelta(days=1)
-COLLECTIVE_TIMEOUT = timedelta(minutes=30)
+DEFAULT_TIMEOUT = timedelta(minutes=30)
+SLOW_WORK_LIMIT = timedelta(days=1)
 
 
 @dataclass(frozen=True)
@@ -29,6 +31,10 @@ class World:
     local_size: int  # ranks on this machine
     device: torch.device
     control: Any  # a gloo group for small messages, which so never wait for a GPU
+    timeout: timedelta
+    everyone: Team
+    tensor: Team  # consecutive ranks, which work on the same rows
+    data: Team  # those with the same share of the model
 
     @property
     def is_main(self) -> bool:
@@ -45,14 +51,21 @@ class World:
         return values
 
     @contextmanager
-    def agreeing(self) -> Iterator[None]:
-        """Wait for all ranks at the end of the block. If one met bad input or a failing disk, all raise its error."""
+    def agreeing(self, slow: bool = False) -> Iterator[None]:
+        """Wait for all ranks at the end of the block. If one met bad input or a failing disk, all raise its error.
+
+        A `slow` block may outlast the timeout while its process lives, and must not itself talk to the others.
+        """
         failure = None
         try:
-            yield
+            with self._signs_of_life() if slow and self.size > 1 else nullcontext():
+                yield
         except (UserError, OSError) as error:
             failure = error
-        if self.total(failure is not None)[0]:
+        busy = failed = 1.0
+        while busy:
+            busy, failed = self.total(False, failure is not None)
+        if failed:
             raise UserError(next(filter(None, self.gather(failure and str(failure))))) from failure
 
     @contextmanager
@@ -65,23 +78,57 @@ class World:
                 for _ in collective:
                     pass
 
-    def on_main(self, work: Callable[[], T]) -> T:
+    def on_main(self, work: Callable[[], T], slow: bool = False) -> T:
         """Do the work on the first rank, and give its result or its error to all."""
         result: list[Any] = [None]
-        with self.agreeing():
+        with self.agreeing(slow):
             if self.is_main:
                 result[0] = work()
         dist.broadcast_object_list(result, group=self.control)
         return result[0]
 
+    @contextmanager
+    def noticing_losses(self) -> Iterator[None]:
+        """Turn the failure of a collective into a plain message."""
+        try:
+            yield
+        except RuntimeError as error:
+            if not isinstance(error, dist.DistError) and "gloo/transport" not in str(error):
+                raise
+            raise LostRank(
+                f"Rank {self.rank} lost touch with another, which has died or has not answered within runtime.timeout "
+                f"({self.timeout}). The same command resumes the run."
+            ) from error
+
+    @contextmanager
+    def _signs_of_life(self) -> Iterator[None]:
+        done, interval = threading.Event(), self.timeout / 4
+
+        def answer() -> None:
+            with suppress(RuntimeError):  # the main thread meets the same failure next
+                for _ in range(SLOW_WORK_LIMIT // interval):
+                    if done.wait(interval.total_seconds()):
+                        break
+                    self.total(True, False)
+
+        thread = threading.Thread(target=answer, daemon=True)
+        thread.start()
+        try:
+            yield
+        finally:
+            done.set()
+            thread.join()
+
 
 @cache
-def join_world() -> World:
+def join_world(tp: int = 1, timeout: timedelta = DEFAULT_TIMEOUT) -> World:
     """Connect to the other ranks that the launcher started, or be a job of one."""
     for name, value in {"RANK": "0", "LOCAL_RANK": "0", "WORLD_SIZE": "1"}.items():
         os.environ.setdefault(name, value)
     rank, size = int(os.environ["RANK"]), int(os.environ["WORLD_SIZE"])
     local_size = int(os.environ.get("LOCAL_WORLD_SIZE") or os.environ.get("LOCAL_SIZE") or size)
+    if size % tp:
+        raise UserError(f"--tp {tp} needs a multiple of {tp} ranks, and this job has {size}. See launchers/.")
     device = torch.device("cpu")
     if torch.cuda.is_available():
         device = torch.device("cuda", int(os.environ["LOCAL_RANK"]))
@@ -97,13 +144,21 @@ def join_world() -> World:
             store=_private_store(rank, size),
             rank=rank,
             world_size=size,
-            timeout=COLLECTIVE_TIMEOUT,
+            timeout=timeout,
         )
         atexit.register(_leave_world)
-    return World(rank, size, local_size, device, dist.new_group(backend="gloo", timeout=CONTROL_TIMEOUT))
+    control = dist.new_group(backend="gloo", timeout=timeout)
+    everyone = Team(rank, size, dist.group.WORLD)
+    if tp == 1:
+        return World(rank, size, local_size, device, control, timeout, everyone, ALONE, everyone)
+    grid = torch.arange(size).view(-1, tp)
+    tensor, data = (dist.new_subgroups_by_enumeration(teams.tolist(), timeout)[0] for teams in (grid, grid.T))
+    teams = Team(rank % tp, tp, tensor), Team(rank // tp, size // tp, data)
+    return World(rank, size, local_size, device, control, timeout, everyone, *teams)
 
 
 def _leave_world() -> None:
+    faulthandler.dump_traceback_later(60, exit=True, file=2)  # leaving can block on ranks that are gone
     dist.destroy_process_group()
     # Gloo's threads outlive that, and need the GIL to drop their last tensors. If they are still waiting for it when
     # Python stops, the process aborts. Nothing can join them while DeepSpeed refers to their groups.
@@ -125,4 +180,4 @@ def _private_store(rank: int, size: int) -> dist.Store | None:
         listener = socket.create_server(("127.0.0.1", port)).detach() if rank == 0 else None
     except OSError as error:
         raise UserError(f"Port {port} is taken. Give the launcher another with --master_port.") from error
-    return dist.TCPStore("127.0.0.1", port, size, rank == 0, COLLECTIVE_TIMEOUT, master_listen_fd=listener)
+    return dist.TCPStore("127.0.0.1", port, size, rank == 0, DEFAULT_TIMEOUT, master_listen_fd=listener)

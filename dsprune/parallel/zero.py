@@ -1,17 +1,19 @@
-"""Parameters and optimizer state under ZeRO-3: putting them in and taking them out, a tensor at a time."""
+"""Parameters and optimizer state under ZeRO-3. A rank puts in and takes out its own pieces, and sees no others."""
 
 import logging
 from collections.abc import Iterator, Mapping
+from types import SimpleNamespace
 from typing import Any
 
 import deepspeed
 import torch
-import torch.distributed as dist
 from deepspeed import utils as zero_api
+from deepspeed.runtime.utils import combine_grad_norm_groups
 from torch import Tensor, nn
 
-from dsprune.models.source import ModelSource
-from dsprune.models.weights import MOMENTS
+from dsprune.models.weights import MOMENTS, Tensors
+from dsprune.parallel.split import piece
+from dsprune.parallel.tensor import ModelShare
 from dsprune.parallel.world import World
 
 
@@ -21,64 +23,89 @@ def start_deepspeed() -> None:
     deepspeed.init_distributed(verbose=False)
 
 
-def load_sharded(source: ModelSource, dtype: torch.dtype, world: World, config: dict[str, Any]) -> Any:
-    """The transformers model with every parameter partitioned, and never more than one of them whole."""
+def process_groups(world: World) -> Any:
+    """What DeepSpeed calls the mpu. It is not shown the tensor-parallel group: see `start_engine`."""
+    return SimpleNamespace(
+        get_data_parallel_group=lambda: world.data.group,
+        get_data_parallel_world_size=lambda: world.data.size,
+        get_data_parallel_rank=lambda: world.data.rank,
+        get_model_parallel_group=lambda: None,
+        get_model_parallel_world_size=lambda: world.tensor.size,
+        get_model_parallel_rank=lambda: world.tensor.rank,
+    )
+
+
+def load_sharded(share: ModelShare, dtype: torch.dtype, world: World, config: dict[str, Any]) -> Any:
+    """The transformers model with every parameter partitioned."""
     partitioner = deepspeed.zero.Init(
-        nn.Module(), data_parallel_group=dist.group.WORLD, config_dict_or_path=config, dtype=dtype
+        nn.Module(),
+        data_parallel_group=world.data.group,
+        mpu=process_groups(world),
+        config_dict_or_path=config,
+        dtype=dtype,
     )
 
     def partitioned(name: str) -> nn.Parameter:
-        parameter = nn.Parameter(torch.empty(source.architecture.shapes[name], dtype=dtype, device=world.device))
-        if world.is_main:  # DeepSpeed broadcasts from there
-            parameter.data.copy_(source.weights[name])
-        partitioner._convert_to_zero_parameters([parameter])
+        shape = share.weights.shapes[
+            name
+        ]  # an empty share stays, since DeepSpeed wants all ranks to have the same list
+        parameter: Any = nn.Parameter(torch.empty(shape, dtype=dtype, device=world.device), shape.numel() > 0)
+        start, stop = piece(parameter.numel(), world.data.rank, world.data.size)
+        parameter.data.view(-1)[start:stop] = share.weights.flat(name, start, stop)
+        partitioner._convert_to_deepspeed_param(parameter)
+        parameter.partition()
+        # The gradient's norm counts these on every rank, and the others on the team's first.
+        parameter.tensor_model_parallel = name in share.split.divisions
+        if share.seq_len and not parameter.tensor_model_parallel:  # each rank applies it to its own tokens
+            parameter.register_hook(lambda grad: world.tensor.add_up(grad.clone()))
         return parameter
 
-    model = source.assemble(partitioned, world.device)
-    for block in model.get_submodule(source.architecture.family.layers):
+    model = share.assemble(partitioned, world.device)
+    for block in model.get_submodule(share.architecture.family.layers):
         zero_api.set_z3_leaf_module(block, True)  # one gather a block, outside its compiled graph
     return model
 
 
-def restore_masters(model: nn.Module, weights: Mapping[str, Tensor], world: World) -> None:
+def start_engine(module: nn.Module, optimizer: torch.optim.Optimizer, config: dict[str, Any], world: World) -> Any:
+    engine = deepspeed.initialize(model=module, optimizer=optimizer, config=config, mpu=process_groups(world))[0]
+    if world.tensor.size > 1:
+        # DeepSpeed would reduce over the team once for each of its sub-groups, and unequal shares have unequally many.
+        own_norms = engine.optimizer._get_norm_groups
+        engine.optimizer._get_norm_groups = lambda: [
+            world.tensor.add_up(combine_grad_norm_groups(own_norms()).to(world.device).square()).sqrt()
+        ]
+    return engine
+
+
+def restore_masters(model: nn.Module, weights: Tensors, world: World) -> None:
     """DeepSpeed copies its float32 masters from the rounded working weights. Give them their full precision."""
     for name, parameter in _trained(model):
-        zero_api.safe_set_local_fp32_param(parameter, _own_part(weights[name], parameter, world))
+        zero_api.safe_set_local_fp32_param(parameter, _padded_piece(weights, name, parameter, world))
 
 
-def restore_moments(
-    engine: Any, model: nn.Module, moments: Mapping[str, Mapping[str, Tensor]], steps: int, world: World
-) -> None:
+def restore_moments(engine: Any, model: nn.Module, moments: Mapping[str, Tensors], steps: int, world: World) -> None:
     for flat in engine.optimizer.fp32_partitioned_groups_flat:
         state = {moment: torch.zeros_like(flat) for moment in MOMENTS}
         engine.optimizer.optimizer.state[flat] = state | {"step": torch.tensor(float(steps), device=flat.device)}
     for name, parameter in _trained(model):
         for moment, tensors in moments.items():
-            zero_api.safe_set_local_optimizer_state(parameter, _own_part(tensors[name], parameter, world), moment)
+            zero_api.safe_set_local_optimizer_state(parameter, _padded_piece(tensors, name, parameter, world), moment)
 
 
-def collect(model: nn.Module, moment: str | None, world: World) -> Iterator[tuple[str, Tensor]]:
-    """The trained master weights or one Adam moment, whole. Each rank is handed its share of the tensors."""
-    loads = [0] * world.size
+def own_pieces(model: nn.Module, moment: str | None, world: World) -> Iterator[tuple[str, Tensor]]:
+    """Of the trained master weights, or of one Adam moment."""
     for name, parameter in _trained(model):
+        start, stop = piece(parameter.ds_numel, world.data.rank, world.data.size)
         if moment:
-            part = zero_api.safe_get_local_optimizer_state(parameter, moment)
+            yield name, zero_api.safe_get_local_optimizer_state(parameter, moment)[: stop - start]
         else:
-            part = zero_api.safe_get_local_fp32_param(parameter)
-        part = part.detach().to(world.device)
-        owner = loads.index(min(loads))
-        loads[owner] += parameter.ds_numel
-        whole = part.new_empty(world.size, len(part)) if owner == world.rank else None
-        dist.gather(part, None if whole is None else list(whole), dst=owner)
-        if whole is not None:
-            yield name, whole.flatten()[: parameter.ds_numel].view(parameter.ds_shape)
+            yield name, zero_api.safe_get_local_fp32_param(parameter)[: stop - start]
 
 
 def _trained(model: nn.Module) -> list[tuple[str, Any]]:
     return [(name, parameter) for name, parameter in model.named_parameters() if parameter.requires_grad]
 
 
-def _own_part(whole: Tensor, parameter: Any, world: World) -> Tensor:
-    size = parameter.ds_tensor.numel()
-    part = whole.flatten()[world.rank * size : (world.rank + 1) * size]
-    return nn.functional.pad(part.float(), (0, size - len(part)))
+def _padded_piece(tensors: Tensors, name: str, parameter: Any, world: World) -> Tensor:
+    part = tensors.flat(name, *piece(parameter.ds_numel, world.data.rank, world.data.size))
+    return nn.functional.pad(part.float(), (0, parameter.ds_tensor.numel() - len(part)))

@@ -36,13 +36,15 @@ def describe_plan(settings: Settings, dense: Architecture, stream: Mixture, worl
         f"({settings.sparsity:.1%} of the attention and FFN weights go; FFN widths in multiples of {settings.align})",
         "layout": f"{world.size} × {world.device.type}, {settings.dtype}",
     }
+    if settings.tp > 1:
+        rows["layout"] += f", TP {settings.tp} × DP {world.data.size}"
     if settings.own_text:
         rows["own text"] = f"{100 * settings.own_text:g}% of the rows are written by the model"
     if settings.uses_cocurve:
         rows["calibration"] = f"{_calibration_plan(settings)}, in sequences of {settings.seq_len:,}"
     if settings.tokens:
         rows["layout"] += (
-            f", micro-batch {settings.micro_batch}, accumulation {accumulation_steps(settings, world.size)}"
+            f", micro-batch {settings.micro_batch}, accumulation {accumulation_steps(settings, world.data.size)}"
         )
         rows["layout"] += ", activations recomputed" if settings.runtime.recompute else ""
         rows |= _training_plan(settings, stream)

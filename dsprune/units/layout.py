@@ -67,7 +67,7 @@ class Units:
             {
                 Space.KV: layer.groups.repeat_interleave(head_dim),
                 Space.QUERY: layer.heads.flatten().repeat_interleave(head_dim),
-                Space.FFN: layer.channels.clone(),  # views of one vector would each be compiled anew
+                Space.FFN: layer.channels,
             }
             for layer in self.split(self.nested(gates))
         ]

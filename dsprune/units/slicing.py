@@ -1,12 +1,11 @@
-"""Physically removing units, a tensor at a time."""
+"""Physically removing units, a run of rows at a time."""
 
-from collections.abc import Mapping
 from dataclasses import replace
 
 from torch import Tensor
 
 from dsprune.models.source import ModelSource
-from dsprune.models.weights import ComputedTensors
+from dsprune.models.weights import Tensors
 from dsprune.units.layout import Units
 
 
@@ -16,21 +15,21 @@ def slice_model(model: ModelSource, mask: Tensor, gates: Tensor | None = None) -
     return replace(model, architecture=units.sliced(mask), weights=slice_tensors(model.weights, units, mask, gates))
 
 
-def slice_tensors(
-    tensors: Mapping[str, Tensor], units: Units, mask: Tensor, gates: Tensor | None = None
-) -> Mapping[str, Tensor]:
+def slice_tensors(tensors: Tensors, units: Units, mask: Tensor, gates: Tensor | None = None) -> Tensors:
     """Slice anything that is named and shaped like the parameters, such as optimizer state."""
     kept = units.spread(mask)
     scales = None if gates is None else units.spread(gates.float())
 
-    def sliced(name: str) -> Tensor:
-        tensor = tensors[name]
+    def rows(name: str, start: int, stop: int) -> Tensor:
         if (place := units.architecture.family.locate(name)) is None:
-            return tensor
+            return tensors.rows(name, start, stop)
         layer, space, axis = place
-        if scales is not None and axis == 1:
-            tensor = tensor * scales[layer][space]
-        return tensor.index_select(axis, kept[layer][space].nonzero().flatten())
+        indices = kept[layer][space].nonzero().flatten()
+        if axis == 1:
+            columns = tensors.rows(name, start, stop).index_select(1, indices)
+            return columns if scales is None else columns * scales[layer][space][indices]
+        indices = indices[start:stop]
+        first, last = (int(indices[0]), int(indices[-1])) if len(indices) else (0, -1)
+        return tensors.rows(name, first, last + 1).index_select(0, indices - first)
 
-    remaining = units.sliced(mask).shapes
-    return ComputedTensors((name for name in tensors if name in remaining), sliced)
+    return Tensors({name: shape for name, shape in units.sliced(mask).shapes.items() if name in tensors.shapes}, rows)

@@ -1,3 +1,5 @@
+import shutil
+
 import torch
 import torch.nn.functional as F
 from tensorboard.backend.event_processing.event_accumulator import EventAccumulator
@@ -20,6 +22,14 @@ def scalars(run):
 
 def snapshot(folder):
     return {path: path.read_bytes() for path in folder.rglob("*") if path.is_file()}
+
+
+def rewind(run, copy, step):
+    """A copy of a finished run, as if it had been killed after this step."""
+    shutil.copytree(run, copy, ignore=shutil.ignore_patterns("model", "summary.json"))
+    for checkpoint in (copy / "checkpoints").iterdir():
+        if int(checkpoint.name.split("-")[1]) > step:
+            shutil.rmtree(checkpoint)
 
 
 def load(folder):

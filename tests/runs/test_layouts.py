@@ -1,7 +1,6 @@
 """Whole runs on real ranks, compared with each other and with plain torch."""
 
 import json
-import shutil
 import sys
 
 import pytest
@@ -13,7 +12,7 @@ from transformers import AutoModelForCausalLM
 from dsprune.distill.checkpoint import Checkpoint
 from tests import launch, tiny
 from tests.launch import ON_CPU, STRICT
-from tests.runs.reading import scalars, text_of
+from tests.runs.reading import rewind, scalars, text_of
 
 DENSE_STEPS, ROWS, LENGTH, LR, CLIP = 4, 6, 128, 1e-3, 0.5
 BETAS = (0.9, 0.95)
@@ -24,11 +23,11 @@ def runs(trained, chats, tmp_path_factory):
     """One job, in float32, on conversations of unequal lengths, under several layouts."""
     folder = tmp_path_factory.mktemp("layouts")
     tiny.save(
-        tiny.model("llama", hidden_size=36, intermediate_size=87, vocab_size=273),
+        tiny.model("llama", hidden_size=36, intermediate_size=87, num_key_value_heads=3, vocab_size=273),
         folder / "student",
         tiny.tokenizer(tiny.CHAT_TEMPLATE),
     )
-    (folder / "strict.json").write_text(json.dumps({"zero_optimization": STRICT}))
+    (folder / "strict.json").write_text(json.dumps({"zero_optimization": STRICT | {"sub_group_size": 1000}}))
     offload = STRICT | {"offload_optimizer": {"device": "cpu"}}
     (folder / "offload.json").write_text(json.dumps({"zero_optimization": offload}))
     job = {
@@ -51,13 +50,11 @@ def runs(trained, chats, tmp_path_factory):
         launch.run(*command, "tests.runs.prune_each", json.dumps(jobs), env=ON_CPU)
 
     unfrozen = {"train.freeze_embeddings": False}
-    start([sys.executable, "-m"], one={}, accumulated={"micro_batch": 2}, one_unfrozen=unfrozen)
-    for name in "resumed", "resumed_in_recovery":
-        shutil.copytree(folder / "one", folder / name, ignore=shutil.ignore_patterns("model", "summary.json"))
-    for name, last in ("resumed", 10), ("resumed_in_recovery", 20):
-        for checkpoint in (folder / name / "checkpoints").iterdir():
-            if int(checkpoint.name.split("-")[1]) > last:
-                shutil.rmtree(checkpoint)
+    cocurve = {"model": str(trained), "method": "cocurve", "tokens": 0, "teacher": None, "train": {}}
+    cocurve |= {"cocurve": {"refit_tokens": 5100, "batch_tokens": 3 * LENGTH, "step": 0.25}}
+    start([sys.executable, "-m"], cocurve=cocurve, one={}, accumulated={"micro_batch": 2}, one_unfrozen=unfrozen)
+    rewind(folder / "one", folder / "resumed", 10)
+    rewind(folder / "one", folder / "resumed_in_recovery", 20)
     start(
         [*launch.launcher(2), "--module"],
         two={},
@@ -65,25 +62,54 @@ def runs(trained, chats, tmp_path_factory):
         offloaded={"ds_config": str(folder / "offload.json")},
         two_unfrozen=unfrozen | {"micro_batch": 1},
         resumed={},
-        resumed_in_recovery={},
+        resumed_in_recovery={"tp": 2},
+        tp2={"tp": 2},
+        cocurve_tp2=cocurve | {"tp": 2},
+        tp2_by_tokens=unfrozen | {"tp": 2, "runtime.sequence_parallel": True, "runtime.recompute": True},
+    )
+    rewind(folder / "tp2", folder / "resumed_from_tp2", 10)
+    start(
+        [*launch.launcher(4), "--module"],
+        tp2_dp2={"tp": 2, "micro_batch": 2},
+        tp2_dp2_offloaded=unfrozen | {"tp": 2, "ds_config": str(folder / "offload.json")},
+        resumed_from_tp2={"tp": 4, "runtime.sequence_parallel": True},  # more ranks than KV groups
+        cocurve_tp2_dp2=cocurve | {"tp": 2},
+        cocurve_tp4=cocurve | {"tp": 4},
     )
     return folder
 
 
-SAME = ["accumulated", "two", "uneven", "offloaded", "resumed", "resumed_in_recovery"]
+LIKE = {
+    "one": "accumulated two uneven offloaded resumed resumed_in_recovery tp2 tp2_dp2 resumed_from_tp2",
+    "one_unfrozen": "two_unfrozen tp2_by_tokens tp2_dp2_offloaded",
+}
 
 
-@pytest.mark.parametrize(("name", "reference"), [*((name, "one") for name in SAME), ("two_unfrozen", "one_unfrozen")])
+@pytest.mark.parametrize(("name", "reference"), [(name, key) for key in LIKE for name in LIKE[key].split()])
 def test_layouts_agree_on_loss_multiplier_mask_and_weights(runs, name, reference):
     ours, theirs = (scalars(runs / run) for run in (name, reference))
     assert max(theirs["gates/lambda"].values()) > 0
     assert max(theirs["train/grad_norm"].values()) > CLIP
-    for curve in "train/loss", "train/grad_norm", "gates/lambda", "gates/sparsity", "held_out/kl":
+    for curve in (
+        "train/loss",
+        "train/grad_norm",
+        "gates/lambda",
+        "gates/sparsity",
+        "held_out/kl",
+        "held_out/perplexity",
+        "held_out/top1_agreement",
+    ):
         assert ours[curve] == pytest.approx(theirs[curve], rel=2e-3, abs=1e-6), curve
     finals = [Checkpoint.open(max((runs / run / "checkpoints").iterdir())) for run in (name, reference)]
     assert torch.equal(finals[0].student.unit_ids, finals[1].student.unit_ids)
     weights = [load_file(runs / run / "model" / "model.safetensors") for run in (name, reference)]
     torch.testing.assert_close(*weights, atol=5e-5, rtol=0)
+
+
+@pytest.mark.parametrize("name", ["cocurve_tp2", "cocurve_tp2_dp2", "cocurve_tp4"])
+def test_cocurve_agrees_under_tensor_parallelism(runs, name):
+    weights = [load_file(runs / run / "model" / "model.safetensors") for run in (name, "cocurve")]
+    torch.testing.assert_close(*weights, atol=1e-4, rtol=0)
 
 
 def test_resumed_runs_say_where_they_started(runs):
@@ -93,7 +119,7 @@ def test_resumed_runs_say_where_they_started(runs):
     assert 10 < summaries[0]["cut_step"] < 20 < summaries[0]["steps"]
 
 
-@pytest.mark.parametrize(("name", "frozen"), [("uneven", True), ("two_unfrozen", False)])
+@pytest.mark.parametrize(("name", "frozen"), [("uneven", True), ("two_unfrozen", False), ("tp2_dp2_offloaded", False)])
 def test_dense_steps_equal_plain_torch(runs, trained, name, frozen):
     student, teacher = (AutoModelForCausalLM.from_pretrained(path) for path in (runs / "student", trained))
     student.get_input_embeddings().requires_grad_(not frozen)

@@ -6,7 +6,6 @@ import torch
 from transformers import AutoModelForCausalLM
 
 from dsprune.export.hf import export_hf
-from dsprune.models import weights
 from dsprune.models.folder import open_model
 from dsprune.units.gating import GatedModel
 from dsprune.units.layout import Units
@@ -81,7 +80,7 @@ def test_sliced_equals_masked_with_and_without_the_cache(folder, seed, empty, tm
 
 @torch.no_grad()
 def test_a_sliced_model_can_be_sliced_again_without_running_its_code(folder, tmp_path, monkeypatch):
-    monkeypatch.setattr(weights, "FILE_BYTES", 30_000)
+    monkeypatch.setattr("dsprune.export.hf.FILE_BYTES", 30_000)
     source = open_model(str(folder))
     units = Units(source.architecture)
     first = random_mask(units, 1, EMPTY[1])

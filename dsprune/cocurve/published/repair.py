@@ -10,6 +10,7 @@ from dsprune.cocurve.calibration import Calibration
 from dsprune.cocurve.least_squares import elimination_order, ridge
 from dsprune.cocurve.streaming import StreamedModel
 from dsprune.models.families import Space
+from dsprune.models.weights import Tensors
 from dsprune.units.layout import Units
 from dsprune.units.slicing import slice_tensors
 
@@ -40,6 +41,5 @@ def repair(dense: StreamedModel, mask: Tensor, calibration: Calibration, refine:
             kept = kept.to(gram.device)
             weight[:, kept] += ridge(gram[kept][:, kept], gram[kept][:, ~kept] @ weight[:, ~kept].T, DAMPING)
             sublayer.output.weight.copy_(weight)
-        yield from slice_tensors(
-            {name: tensor.cpu() for name, tensor in sublayer.parameters.items()}, units, mask
-        ).items()
+        tensors = Tensors.held({name: tensor.cpu() for name, tensor in sublayer.parameters.items()})
+        yield from slice_tensors(tensors, units, mask).items()

@@ -1,0 +1,154 @@
+"""A run's checkpoints: writing them, keeping a few, and finding the newest that is intact."""
+
+import hashlib
+import os
+import shutil
+from collections.abc import Callable, Iterable, Iterator, Mapping
+from contextlib import contextmanager
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+from torch import Tensor
+
+from dsprune import files, tensor_files
+from dsprune.console import say
+from dsprune.distill.checkpoint import UNITS, Checkpoint
+from dsprune.distill.trainer import Trainer
+from dsprune.errors import UserError
+from dsprune.manifest import FORMAT_VERSION, MANIFEST, read_manifest, write_manifest
+from dsprune.models.weights import MOMENTS
+from dsprune.parallel.world import World
+
+
+@dataclass(frozen=True)
+class CheckpointStore:
+    """On a file system that all ranks share. Every method is called by all of them."""
+
+    folder: Path
+    world: World
+    keep: int
+    run: Mapping[str, Any]  # the run's record, from which a fork takes its settings
+
+    def save(
+        self, name: str, trainer: Trainer, state: dict[str, Any], unit_tensors: Mapping[str, Tensor]
+    ) -> Checkpoint:
+        """No tensor passes between ranks."""
+        world, path, student = self.world, self.folder / name, trainer.start
+        if world.on_main((path / MANIFEST).exists):
+            return Checkpoint.open(path)
+        with self._assembling(path) as partial:
+            with world.agreeing():
+                written = [trainer.write_pieces(partial / (moment or "weights"), moment) for moment in (None, *MOMENTS)]
+                own = {file.name: _checksum(file) for file in written}
+                for file in written:
+                    files.sync(file)
+            checksums = {name: value for part in world.gather(own) for name, value in part.items()}
+
+            def describe() -> None:
+                student.model.write_description(partial)
+                seeds = {} if student.values is None else {"values": student.values}
+                tensor_files.write(partial / UNITS, {"ids": student.unit_ids, **seeds, **unit_tensors}, FORMAT_VERSION)
+                rest = (file for file in partial.iterdir() if file.is_file() and file.name not in checksums)
+                manifest = {"optimizer_steps": trainer.optimizer_steps, "state": state, "run": self.run}
+                manifest |= {"sha256": checksums | {file.name: _checksum(file) for file in rest}}
+                write_manifest(partial, manifest | {"pieces": vars(trainer.pieces), "trained": trainer.trained})
+
+            world.on_main(describe)
+        world.on_main(self._remove_old)
+        return Checkpoint.open(path)
+
+    def take_over(self, source: Path, restate: Callable[[dict[str, Any]], dict[str, Any]]) -> Checkpoint:
+        """Make another run's checkpoint this one's first. `restate` turns its manifest into the state to go on from."""
+        world = self.world
+        if damage := self._damage(source):
+            raise UserError(f"--from {source} is damaged ({damage}).")
+        manifest = read_manifest(source)
+        path = self.folder / checkpoint_name(manifest["state"]["progress"]["step"], "base")
+        with self._assembling(path) as partial:
+            found = world.on_main(lambda: sorted(set(filter(Path.is_file, source.rglob("*"))) - {source / MANIFEST}))
+            with world.agreeing(slow=True):
+                for file in found[world.rank :: world.size]:
+                    _link_or_copy(file, partial / file.relative_to(source))
+            world.on_main(lambda: write_manifest(partial, manifest | {"state": restate(manifest), "run": self.run}))
+        return Checkpoint.open(path)
+
+    def latest(self) -> Checkpoint | None:
+        """The newest checkpoint that is intact. Damaged ones after it are set aside."""
+        damaged: dict[Path, str] = {}
+        for path in self.world.on_main(lambda: sorted(self.folder.glob("step-*"), reverse=True)):
+            if damage := self._damage(path):
+                damaged[path] = damage
+                continue
+            for skipped, damage in damaged.items():
+                say(f"{skipped} is damaged ({damage}). Going back to {path.name}.")
+            self.world.on_main(lambda: _set_aside(damaged))
+            return Checkpoint.open(path)
+        for path, damage in damaged.items():
+            raise UserError(f"{path} is damaged ({damage}), and no earlier one is intact. Remove it to start again.")
+        return None
+
+    @contextmanager
+    def _assembling(self, path: Path) -> Iterator[Path]:
+        """A folder that all ranks fill, and that then becomes `path`."""
+        partial = files.partial_path(path)
+
+        def begin() -> None:
+            for leftover in self.folder.glob(files.partial_path(self.folder / "*").name):
+                files.remove(leftover)
+            partial.mkdir(parents=True)
+
+        self.world.on_main(begin)
+        try:
+            yield partial
+            self.world.on_main(lambda: files.publish(path))
+        except UserError:  # such as a full disk, which should not stay full
+            self.world.on_main(lambda: files.remove(partial))
+            raise
+
+    def _remove_old(self) -> None:
+        for old in sorted(self.folder.glob("step-" + "[0-9]" * 9))[: -self.keep]:
+            files.remove(old.rename(files.partial_path(old)))
+
+    def _damage(self, folder: Path) -> str | None:
+        with self.world.agreeing(slow=True):
+            found = _first_fault(folder, slice(self.world.rank, None, self.world.size))
+        return next(filter(None, self.world.gather(found)), None)
+
+
+def checkpoint_name(step: int, keep_as: str | None) -> str:
+    """Those with a label are never deleted. The names of one step must sort in the order of their writing."""
+    return f"step-{step:09}" + (f"-{keep_as}" if keep_as else "")
+
+
+def _first_fault(folder: Path, own: slice) -> str | None:
+    try:
+        for name, checksum in list(read_manifest(folder)["sha256"].items())[own]:
+            if _checksum(folder / name) != checksum:
+                return f"{name} does not match its checksum"
+    except FileNotFoundError as error:
+        return f"{Path(error.filename).name} is missing"
+    except (ValueError, KeyError, TypeError):
+        return f"{MANIFEST} cannot be read, or does not match its checksum"
+    return None
+
+
+def _link_or_copy(source: Path, target: Path) -> None:
+    """A checkpoint's files never change, so two runs on one file system can share them."""
+    target.parent.mkdir(exist_ok=True)
+    try:
+        os.link(source, target)
+    except OSError:
+        shutil.copyfile(source, target)
+        files.sync(target)
+
+
+def _set_aside(folders: Iterable[Path]) -> None:
+    for folder in folders:
+        files.remove(aside := folder.with_name(f"damaged-{folder.name}"))
+        folder.rename(aside)
+
+
+def _checksum(path: Path) -> str:
+    with path.open("rb") as file:
+        return hashlib.file_digest(file, "sha256").hexdigest()
