@@ -9,9 +9,15 @@ if TYPE_CHECKING:
     from dsprune.digs.hook import GNCLOpt
     from dsprune.evaluation import evaluate
     from dsprune.pipeline import prune
+    from dsprune.planning import plan
 
-__all__ = ["GNCLOpt", "UserError", "evaluate", "prune"]
-_HOMES = {"GNCLOpt": "dsprune.digs.hook", "evaluate": "dsprune.evaluation", "prune": "dsprune.pipeline"}
+__all__ = ["GNCLOpt", "UserError", "evaluate", "plan", "prune"]
+_HOMES = {
+    "GNCLOpt": "dsprune.digs.hook",
+    "evaluate": "dsprune.evaluation",
+    "plan": "dsprune.planning",
+    "prune": "dsprune.pipeline",
+}
 
 
 def __getattr__(name: str) -> Any:

@@ -15,6 +15,7 @@ import yaml
 from dsprune.config import flag, parse_count, read_settings_file, schema
 from dsprune.errors import LostRank, UserError, blaming
 from dsprune.forking import settings_from
+from dsprune.gpus import GPUS
 
 _LISTS = ("data", "milestones")
 FLAGS = [key for key in schema() if "." not in key and key not in ("model", "align")]
@@ -50,14 +51,22 @@ def _parser() -> argparse.ArgumentParser:
     commands = parser.add_subparsers(required=True, metavar="COMMAND")
 
     prune = commands.add_parser("prune", help="prune a model; the same command again resumes")
-    fields = schema()
-    prune.add_argument("model", nargs="?", metavar="MODEL", help=fields["model"].description)
-    for key in FLAGS:
-        many: dict[str, Any] = {"nargs": "+", "action": "extend"} if key in _LISTS else {}
-        prune.add_argument(flag(key), dest=key, help=fields[key].description, **many)
-    prune.add_argument("--config", type=Path, metavar="FILE", help="Settings in YAML, such as a run's config.yaml.")
-    prune.add_argument("--set", nargs="+", action="extend", default=[], metavar="KEY=VALUE", help="Any setting.")
+    prune.add_argument("--dry-run", action="store_true", help="Rehearse each kind of work, and time it.")
     prune.set_defaults(command=_prune)
+    plan = commands.add_parser("plan", help="calculate memory, disk and hours for a prune command, and a layout")
+    plan.add_argument("--device", choices=[*GPUS, "here"], default="h100", help="By default h100.")
+    plan.add_argument("--ranks", type=_count, help="By default, the fewest that fit.")
+    plan.add_argument("--utilization", type=float, default=0.4, help="Share of the peak FLOP/s that is assumed.")
+    plan.add_argument("--json", action="store_true", help="Print JSON instead of a table.")
+    plan.set_defaults(command=_plan)
+    fields = schema()
+    for command in prune, plan:
+        command.add_argument("model", nargs="?", metavar="MODEL", help=fields["model"].description)
+        for key in FLAGS:
+            many: dict[str, Any] = {"nargs": "+", "action": "extend"} if key in _LISTS else {}
+            command.add_argument(flag(key), dest=key, help=fields[key].description, **many)
+        command.add_argument("--config", type=Path, metavar="FILE", help="Settings in YAML, such as a config.yaml.")
+        command.add_argument("--set", nargs="+", action="extend", default=[], metavar="KEY=VALUE", help="Any setting.")
 
     evaluate = commands.add_parser("eval", help="compare a pruned model with the dense one: quality, size and speed")
     evaluate.add_argument("pruned", metavar="RUN_OR_MODEL")
@@ -84,7 +93,7 @@ def _parser() -> argparse.ArgumentParser:
     return parser
 
 
-def _prune(options: argparse.Namespace) -> None:
+def _given(options: argparse.Namespace) -> dict[str, Any]:
     values = read_settings_file(options.config) if options.config else {}
     values |= {key: value for key in ["model", *FLAGS] if (value := getattr(options, key)) is not None}
     for assignment in options.set:
@@ -93,10 +102,22 @@ def _prune(options: argparse.Namespace) -> None:
             raise UserError(f"--set takes KEY=VALUE, not {assignment}.")
         with blaming(f"--set {assignment}"):
             values[key] = yaml.safe_load(text)
-    settings = settings_from(values)
+    return values
+
+
+def _prune(options: argparse.Namespace) -> None:
+    settings = settings_from(_given(options))
     from dsprune.pipeline import prune_with
 
-    prune_with(settings)
+    prune_with(settings, options.dry_run)
+
+
+def _plan(options: argparse.Namespace) -> None:
+    settings = settings_from({"out": "unused"} | _given(options))
+    from dsprune.planning import describe, plan_with
+
+    result = plan_with(settings, options.device, options.ranks, options.utilization)
+    print(json.dumps(result) if options.json else describe(result))
 
 
 def _evaluate(options: argparse.Namespace) -> None:

@@ -10,6 +10,10 @@ def say(text: str) -> None:
         tqdm.write(text)
 
 
+def gibibytes(count: float) -> str:
+    return f"{count / 2**30:,.{2 if count < 10 * 2**30 else 1}f} GiB"
+
+
 def short(count: float) -> str:
     """134,515,008 as 134.5M."""
     for scale, suffix in (1e12, "T"), (1e9, "B"), (1e6, "M"), (1e3, "k"):

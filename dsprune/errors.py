@@ -10,6 +10,15 @@ class UserError(Exception):
     exit_status = 1
 
 
+class DoesNotFit(UserError):
+    def __init__(self, need: str) -> None:
+        super().__init__(
+            f"{need} `dsprune plan` finds a layout that fits. On a GPU, --ds-config ds_configs/zero3-offload.json "
+            "moves the optimizer off it."
+        )
+        self.need = need
+
+
 class Interrupted(UserError):
     """The job ended through no fault of its input, and the same command carries on."""
 

@@ -19,6 +19,10 @@ def remove(path: Path) -> None:
         path.unlink(missing_ok=True)
 
 
+def size(folder: Path) -> int:
+    return sum(path.stat().st_size for path in folder.rglob("*"))
+
+
 def sync(path: Path) -> None:
     descriptor = os.open(path, os.O_RDONLY)
     try:
@@ -38,7 +42,8 @@ def publish(path: Path) -> None:
 
 @contextmanager
 def scratch(folder: Path) -> Iterator[None]:
-    """A folder that lasts for the block."""
+    """An empty folder that lasts for the block."""
+    remove(folder)
     folder.mkdir(parents=True, exist_ok=True)
     try:
         yield

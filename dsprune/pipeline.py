@@ -9,6 +9,7 @@ from typing import Any
 import torch
 from tqdm import tqdm
 
+from dsprune import disk, files
 from dsprune.assessment import assess
 from dsprune.cocurve import protocols
 from dsprune.cocurve.stage import Stage
@@ -18,7 +19,8 @@ from dsprune.data.writing import Writer
 from dsprune.distill.checkpoint import StudentState
 from dsprune.export.hf import export_hf
 from dsprune.forking import settings_from
-from dsprune.parallel.hardware import memory_bytes, reuse_freed_memory
+from dsprune.parallel.hardware import memory_bytes, peak_memory_bytes, release_engines, reuse_freed_memory
+from dsprune.parallel.memory import Footprint
 from dsprune.parallel.world import World, join_world
 from dsprune.preparation import Job, prepare
 from dsprune.report import summary
@@ -33,15 +35,16 @@ _NO_TRAINING: dict[str, Any] = {
 }
 
 
-def prune(model: str | Path | None = None, **settings: Any) -> dict[str, Any]:
+def prune(model: str | Path | None = None, *, dry_run: bool = False, **settings: Any) -> dict[str, Any]:
     """Prune a model, or resume doing so, and return the run's summary. Under a launcher, every rank calls it.
 
     Takes the settings of docs/settings.md: `prune(name, sparsity=0.3, tokens="250k", out="run", train={"lr": 1e-4})`.
+    With `dry_run`, it rehearses the run and returns what it measured.
     """
-    return prune_with(settings_from({"model": model, **settings}))
+    return prune_with(settings_from({"model": model, **settings}), dry_run)
 
 
-def prune_with(settings: Settings) -> dict[str, Any]:
+def prune_with(settings: Settings, dry_run: bool) -> dict[str, Any]:
     started = time.perf_counter()
     world = join_world(settings.tp, duration(settings.runtime.timeout))
     reuse_freed_memory(world.device)
@@ -49,11 +52,13 @@ def prune_with(settings: Settings) -> dict[str, Any]:
     with world.noticing_losses(), ExitStack() as stack:
         world.on_main(lambda: stack.enter_context(run.claimed()))
         job = prepare(settings, run, world)
-        if not (result := world.on_main(run.read_summary)):
+        if dry_run:
+            result = _rehearse(job, run, world)
+        elif not (result := world.on_main(run.read_summary)):
             world.on_main(lambda: run.begin(job.settings, job.text.fingerprint))
-            result = _run(job, run, world) | {"total_seconds": time.perf_counter() - started}
+            result = _run(job, run, world) | _peak_memory(world) | {"total_seconds": time.perf_counter() - started}
             world.on_main(lambda: run.write_summary(result))
-    say(summary.describe_result(result, run.model))
+    say(summary.describe_rehearsal(result) if dry_run else summary.describe_result(result, run.model))
     return result
 
 
@@ -72,6 +77,7 @@ def _run(job: Job, run: RunFolder, world: World) -> dict[str, Any]:
         held_out = job.text.held_out(settings.train.validation_tokens)
     first_student = partial(_first_student, job, run, world)
     student, figures = training.run(first_student, held_out) if settings.tokens else (first_student(), _NO_TRAINING)
+    release_engines()
     world.on_main(lambda: None if run.model.exists() else export_hf(student.model, run.model), slow=True)
     return {
         "method": settings.method,
@@ -81,6 +87,28 @@ def _run(job: Job, run: RunFolder, world: World) -> dict[str, Any]:
         **figures,
         **assess(student.model, job, None if settings.tokens else held_out, world),
     }
+
+
+def _rehearse(job: Job, run: RunFolder, world: World) -> dict[str, Any]:
+    from dsprune.rehearsal import Rehearsal, shortened
+
+    settings, student, scratch = job.settings, job.student.architecture, run.rehearsal()
+    say(summary.describe_plan(settings, student, job.text, world))
+    needed = disk.run_bytes(settings, student, periodic=True)
+    free = world.on_main(lambda: disk.check_disk(run.path, needed - files.size(run.checkpoints)))
+    with ExitStack() as stack:
+        world.on_main(lambda: stack.enter_context(files.scratch(scratch.path)))
+        short = shortened(job, scratch)
+        if short.writer:
+            _write_own_text(short.writer, short, world)
+        figures = Rehearsal(short, scratch, world).run(partial(_first_student, short, scratch, world))
+        planned = sum(Footprint(settings, student, job.teacher.architecture, job.machine).peak().values())
+        figures |= _peak_memory(world) | {"planned_memory_bytes": planned, "available_bytes": job.machine.memory}
+    return figures | {"disk_bytes": needed, "free_disk_bytes": free}
+
+
+def _peak_memory(world: World) -> dict[str, int]:
+    return {"peak_memory_bytes": max(world.gather(peak_memory_bytes(world.device)))}
 
 
 def _first_student(job: Job, run: RunFolder, world: World) -> StudentState:

@@ -4,19 +4,17 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
-import torch
-
-from dsprune import data, recipe
+from dsprune import data, disk, recipe
 from dsprune.cocurve import protocols
 from dsprune.config import Settings, parse_settings
 from dsprune.data.writing import Writer
 from dsprune.errors import UserError
 from dsprune.forking import check_same_model
+from dsprune.layout import with_layout
 from dsprune.models.folder import check_same_tokenizer, fingerprint, is_instruct, open_model, open_tokenizer
 from dsprune.models.source import ModelSource
-from dsprune.parallel.ds_config import adopt_ds_config, check_engine_config, read_ds_config
-from dsprune.parallel.hardware import fast_dtype, memory_bytes
-from dsprune.parallel.micro_batch import fit_micro_batch
+from dsprune.parallel.ds_config import check_engine_config, read_ds_config
+from dsprune.parallel.hardware import Machine, fast_dtype, memory_bytes
 from dsprune.parallel.world import World
 from dsprune.run_folder import RunFolder
 from dsprune.units.layout import Units
@@ -30,6 +28,7 @@ class Job:
     teacher: ModelSource
     text: data.Mixture
     writer: Writer | None  # of the model's own text
+    machine: Machine
 
     @property
     def calibration_rows(self) -> int:
@@ -52,18 +51,23 @@ def prepare(settings: Settings, run: RunFolder, world: World) -> Job:
         if world.is_main and not run.begun_with():
             check_same_model(settings, prints["model"])
     settings = world.on_main(lambda: run.adopt(settings, prints))
-    settings = recipe.with_sizes(settings, student.architecture, world.on_main(lambda: _room(settings, world)))
+    machine = _machine(world)
+    settings = recipe.with_sizes(settings, student.architecture, machine.room(settings))
     _check_goals(settings, student)
+    with world.agreeing():
+        if world.is_main and not run.begun_with():
+            disk.check_disk(run.path, disk.run_bytes(settings, student.architecture, periodic=False))
+    with_layout(settings, student.architecture, teacher.architecture, machine, False)  # refuse before packing the data
     if settings.data:
         needed = settings.tokens + (settings.cocurve.refit_tokens or 0)
         world.on_main(
             lambda: data.prepare(settings.data, tokenizer, run.data, field=settings.field, tokens=needed), slow=True
         )
-    settings = _with_layout(
-        settings, student, teacher, bool(settings.data) and data.Corpus(run.data).has_conversations, world
-    )
+    conversations = bool(settings.data) and data.Corpus(run.data).has_conversations
+    settings = with_layout(settings, student.architecture, teacher.architecture, machine, conversations)
     text = run.text(settings)
     if settings.tokens:
+        check_engine_config(settings, student.architecture, world)
         other_teacher = prints["model"] != prints["teacher"]
         settings = recipe.with_schedule(
             settings, student.architecture, text.tokens_in(settings.batch_rows), other_teacher
@@ -72,7 +76,7 @@ def prepare(settings: Settings, run: RunFolder, world: World) -> Job:
         if settings.curvature and world.is_main and not run.curvature.exists():
             run.check_can_borrow(RunFolder(Path(settings.curvature)), settings, text.fingerprint)
     writer = Writer(text.own, tokenizer, is_instruct(student, tokenizer), not settings.data) if text.own else None
-    return Job(settings, student, teacher, text, writer)
+    return Job(settings, student, teacher, text, writer, machine)
 
 
 def _open_models(settings: Settings) -> tuple[ModelSource, ModelSource, Any]:
@@ -87,9 +91,9 @@ def _open_models(settings: Settings) -> tuple[ModelSource, ModelSource, Any]:
     return student, teacher, tokenizer
 
 
-def _room(settings: Settings, world: World) -> int:
-    itemsize = getattr(torch, settings.dtype or fast_dtype(world.device)).itemsize
-    return world.data.size * memory_bytes(world.device, world.local_size) // 2 // itemsize
+def _machine(world: World) -> Machine:
+    memory = min(world.gather(memory_bytes(world.device, world.local_size)))
+    return Machine(world.device.type, world.size, memory, world.on_main(lambda: fast_dtype(world.device)))
 
 
 def _check_goals(settings: Settings, student: ModelSource) -> None:
@@ -97,23 +101,6 @@ def _check_goals(settings: Settings, student: ModelSource) -> None:
         check_reachable(Units(student.architecture), sparsity, settings.align)
     if settings.uses_cocurve:
         protocols.check(settings, student.architecture)
-
-
-def _with_layout(
-    settings: Settings, student: ModelSource, teacher: ModelSource, conversations: bool, world: World
-) -> Settings:
-    seq_len = recipe.default_seq_len(settings, student.architecture, conversations)
-    dtype = world.on_main(lambda: fast_dtype(world.device))
-    settings = adopt_ds_config(settings, seq_len, world.data.size).with_defaults({"seq_len": seq_len, "dtype": dtype})
-    if settings.uses_cocurve:
-        settings = recipe.with_calibration_batch(settings, world.data.size)
-    if settings.tokens:
-        if settings.runtime.sequence_parallel and seq_len % settings.tp:
-            raise UserError(f"runtime.sequence_parallel needs --seq-len {seq_len} to be a multiple of --tp.")
-        settings = recipe.with_batch(settings, world.data.size)
-        settings = settings.with_defaults(fit_micro_batch(settings, student.architecture, teacher.architecture, world))
-        check_engine_config(settings, student.architecture, world)
-    return settings
 
 
 def _with_absolute_paths(settings: Settings) -> Settings:

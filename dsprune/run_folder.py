@@ -33,6 +33,12 @@ class RunFolder:
     def milestones(self, sparsities: list[float]) -> dict[float, Path]:
         return {sparsity: self.path / "milestones" / f"{100 * sparsity:g}" for sparsity in sparsities}
 
+    def rehearsal(self) -> "RunFolder":
+        """A run inside this one, with the same data."""
+        inner = RunFolder(self.path / ".rehearsal")
+        inner.data = self.data
+        return inner
+
     def text(self, settings: Settings) -> Mixture:
         """The data must be prepared. The model's own text may be still to write."""
         own = None
@@ -130,8 +136,9 @@ class RunFolder:
     def write_summary(self, summary: dict[str, Any]) -> None:
         _write_json(self.summary, {"format_version": FORMAT_VERSION} | summary)
 
-    def read_summary(self) -> dict[str, Any] | None:
-        return json.loads(self.summary.read_bytes()) if self.summary.exists() and self.model.exists() else None
+    def read_summary(self) -> dict[str, Any]:
+        """Empty until the run has finished."""
+        return json.loads(self.summary.read_bytes()) if self.summary.exists() and self.model.exists() else {}
 
     def record(self) -> dict[str, Any]:
         if not self.marker.is_file():

@@ -13,9 +13,8 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
+from dsprune.parallel.hardware import CHUNK_LOGITS
 from dsprune.parallel.team import ALONE, Team
-
-_CHUNK_LOGITS = {"cpu": 2**25, "cuda": 2**28}
 
 Divergence = Callable[[Tensor, Tensor, Tensor | None], tuple[Tensor, Tensor]]
 
@@ -85,7 +84,7 @@ def compare(student: Head, teacher: Head, labels: Tensor) -> Tensor:
 
 def chunk_tokens(vocabulary: int, device: torch.device) -> int:
     """A power of two, so that it divides the usual micro-batches."""
-    return 1 << max(1, _CHUNK_LOGITS[device.type] // vocabulary).bit_length() - 1
+    return 1 << max(1, CHUNK_LOGITS[device.type] // vocabulary).bit_length() - 1
 
 
 def _log_probabilities(student: Tensor, teacher: Tensor, normalizers: Tensor | None) -> tuple[Tensor, Tensor]:

@@ -1,6 +1,5 @@
 """One ZeRO-3 engine, for one shape of student."""
 
-import gc
 import itertools
 from pathlib import Path
 from typing import Any, NamedTuple, Protocol
@@ -18,6 +17,7 @@ from dsprune.distill.pieces import Pieces
 from dsprune.models.source import ModelSource
 from dsprune.parallel import blocks, zero
 from dsprune.parallel.ds_config import engine_config
+from dsprune.parallel.hardware import release_engines
 from dsprune.parallel.split import piece
 from dsprune.parallel.tensor import ModelShare
 from dsprune.parallel.world import World
@@ -43,8 +43,7 @@ class Trainer:
         """What is compiled follows from the whole stage's tokens, so that a resumed run rounds as the first did."""
         self.world, self.settings, self.start = world, settings, start
         self.optimizer_steps = start.optimizer_steps
-        gc.collect()  # an earlier engine lives on in reference cycles
-        torch.cuda.empty_cache()
+        release_engines()
         zero.start_deepspeed()
         config = engine_config(settings, start.model.architecture, world)
         self._vocabulary_size = min(model.architecture.config.vocab_size for model in (start.model, teacher))

@@ -60,9 +60,17 @@ class Architecture:
         """Every parameter's shape; tied ones appear once."""
         return {name: parameter.shape for name, parameter in self.skeleton().named_parameters()}
 
-    @property
+    @cached_property
     def parameters(self) -> int:
         return sum(shape.numel() for shape in self.shapes.values())
+
+    @property
+    def block_parameters(self) -> int:
+        """Those of which sparsity is a share."""
+        return sum(map(self.matrix_parameters, self.layers))
+
+    def parameters_at(self, sparsity: float) -> float:
+        return self.parameters - sparsity * self.block_parameters
 
     def matrix_parameters(self, layer: LayerShape) -> int:
         rows = {

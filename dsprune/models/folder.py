@@ -19,9 +19,13 @@ WEIGHT_INDEX = "model.safetensors.index.json"
 _REDUNDANT_TENSORS = ("lm_head.weight", "rotary_emb.inv_freq")
 
 
+def open_architecture(name: str) -> Architecture:
+    return read_architecture(_fetch(name, "config.json"), name)
+
+
 def open_model(name: str) -> ModelSource:
     """Open a folder, or a model on the Hugging Face Hub."""
-    architecture = read_architecture(_fetch(name, "config.json"), name)
+    architecture = open_architecture(name)
     folder = _fetch(name, "model*.safetensors", WEIGHT_INDEX, *COMPANION_FILES)
     weights = stored_tensors(_weight_files(folder, name))
     _check_weights(architecture, weights, name)

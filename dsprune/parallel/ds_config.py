@@ -29,6 +29,7 @@ _SAME_AS_SETTING = {
     "scheduler.params.warmup_max_lr": "train.lr",
     "scheduler.params.warmup_num_steps": "train.warmup_steps",
 }
+_NO_LIMIT = 10**15
 _DECAYS = {"WarmupLR": "none", "WarmupDecayLR": "linear", "WarmupCosineLR": "cosine"}
 
 
@@ -87,6 +88,13 @@ def accumulation_steps(settings: Settings, ranks: int) -> int:
     return -(-settings.batch_tokens // (settings.seq_len * settings.micro_batch * ranks))
 
 
+def ds_values(settings: Settings, kind: str) -> dict[str, Any]:
+    """The user's, laid over those shipped for this kind of device."""
+    return read_ds_config(_SHIPPED / ("cpu.json" if kind == "cpu" else "zero3.json")) | read_ds_config(
+        settings.ds_config
+    )
+
+
 def engine_config(settings: Settings, architecture: Architecture, world: World) -> dict[str, Any]:
     block = (architecture.parameters - architecture.embedding_parameters) // len(architecture.layers)
     block //= world.tensor.size
@@ -94,9 +102,10 @@ def engine_config(settings: Settings, architecture: Architecture, world: World) 
         "zero_optimization.reduce_bucket_size": block,
         "zero_optimization.stage3_prefetch_bucket_size": block,
         "zero_optimization.stage3_param_persistence_threshold": 10 * architecture.hidden_size,
+        "zero_optimization.stage3_max_reuse_distance": _NO_LIMIT if settings.runtime.keep_gathered else 0,
+        "zero_optimization.stage3_max_live_parameters": _NO_LIMIT,  # the prefetch bucket is the limit
         "zero_force_ds_cpu_optimizer": False,  # torch's fused AdamW needs no compiler
-        **read_ds_config(_SHIPPED / ("cpu.json" if world.device.type == "cpu" else "zero3.json")),
-        **read_ds_config(settings.ds_config),
+        **ds_values(settings, world.device.type),
         "train_micro_batch_size_per_gpu": settings.micro_batch,
         "gradient_accumulation_steps": accumulation_steps(settings, world.data.size),
         "gradient_clipping": settings.train.clip,

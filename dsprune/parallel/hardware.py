@@ -1,18 +1,36 @@
 """What this machine is good at."""
 
 import ctypes
+import gc
 import os
 import platform
 import shutil
+import time
 from contextlib import suppress
+from dataclasses import dataclass
 from pathlib import Path
 
 import torch
 
-from dsprune.config import DTypeName
+from dsprune.config import DTypeName, Settings
 from dsprune.errors import UserError
 
 _M_TRIM_THRESHOLD, _M_MMAP_MAX = -1, -4  # from malloc.h
+CHUNK_LOGITS = {"cpu": 2**25, "cuda": 2**28}  # how many exist at once
+
+
+@dataclass(frozen=True)
+class Machine:
+    """A job's devices, real or planned."""
+
+    kind: str  # cpu or cuda
+    ranks: int
+    memory: int  # of one rank
+    dtype: DTypeName  # the faster one
+
+    def room(self, settings: Settings) -> int:
+        """How many different activations all ranks together can hold."""
+        return self.ranks // settings.tp * self.memory // 2 // getattr(torch, settings.dtype or self.dtype).itemsize
 
 
 def fast_dtype(device: torch.device) -> DTypeName:
@@ -32,6 +50,31 @@ def memory_bytes(device: torch.device, local_ranks: int) -> int:
     with suppress(OSError, ValueError):
         memory = min(memory, int(Path("/sys/fs/cgroup/memory.max").read_text()))
     return memory // local_ranks
+
+
+def peak_memory_bytes(device: torch.device) -> int:
+    """Of this process so far."""
+    if device.type == "cuda":
+        return torch.cuda.max_memory_reserved(device)
+    return 1024 * int(Path("/proc/self/status").read_text().partition("VmHWM:")[2].split()[0])
+
+
+def matrix_flops(device: torch.device, dtype: DTypeName) -> float:
+    """The best rate of a few large products."""
+    size = 8192 if device.type == "cuda" else 2048
+    matrix, times = torch.ones(size, size, dtype=getattr(torch, dtype), device=device), []
+    for _ in range(4):
+        started = time.perf_counter()
+        matrix @ matrix
+        synchronize(device)
+        times.append(time.perf_counter() - started)
+    return 2 * size**3 / min(times)
+
+
+def release_engines() -> None:
+    """A closed engine lives on in reference cycles."""
+    gc.collect()
+    torch.cuda.empty_cache()
 
 
 def check_fits(parameters: int, dtype: DTypeName, device: torch.device, who_needs: str, advice: str = "") -> None:

@@ -5,7 +5,7 @@ from pathlib import Path
 from typing import Any
 
 from dsprune.config import Settings
-from dsprune.console import short
+from dsprune.console import gibibytes, short
 from dsprune.data import Mixture
 from dsprune.models.architecture import Architecture
 from dsprune.parallel.ds_config import accumulation_steps
@@ -30,27 +30,43 @@ def sizes(dense: Architecture, pruned: Architecture) -> dict[str, Any]:
 
 
 def describe_plan(settings: Settings, dense: Architecture, stream: Mixture, world: World) -> str:
-    remaining = dense.parameters - settings.sparsity * Units(dense).total_cost
+    remaining = dense.parameters_at(settings.sparsity)
     rows = {
         "size": f"{short(dense.parameters)} → about {short(remaining)} parameters "
         f"({settings.sparsity:.1%} of the attention and FFN weights go; FFN widths in multiples of {settings.align})",
-        "layout": f"{world.size} × {world.device.type}, {settings.dtype}",
+        "layout": describe_layout(settings, world.size, world.device.type),
     }
-    if settings.tp > 1:
-        rows["layout"] += f", TP {settings.tp} × DP {world.data.size}"
     if settings.own_text:
         rows["own text"] = f"{100 * settings.own_text:g}% of the rows are written by the model"
     if settings.uses_cocurve:
         rows["calibration"] = f"{_calibration_plan(settings)}, in sequences of {settings.seq_len:,}"
     if settings.tokens:
-        rows["layout"] += (
-            f", micro-batch {settings.micro_batch}, accumulation {accumulation_steps(settings, world.data.size)}"
-        )
-        rows["layout"] += ", activations recomputed" if settings.runtime.recompute else ""
         rows |= _training_plan(settings, stream)
     title = f"Pruning {settings.model} with {_METHODS[settings.method]}"
     title += f", distilling {settings.teacher}" if settings.teacher else ""
     return "\n".join([title, table(rows), *(f"  note: {note}" for note in stream.notes)])
+
+
+def describe_layout(settings: Settings, ranks: int, device: str) -> str:
+    data_ranks = ranks // settings.tp
+    parts = [f"{ranks} × {device}", settings.dtype, f"TP {settings.tp} × DP {data_ranks}" * (settings.tp > 1)]
+    if settings.tokens:
+        parts += [f"micro-batch {settings.micro_batch}", f"accumulation {accumulation_steps(settings, data_ranks)}"]
+        parts.append("activations recomputed" * settings.runtime.recompute)
+    return ", ".join(filter(None, parts))
+
+
+def describe_rehearsal(result: dict[str, Any]) -> str:
+    rows = {work: f"{seconds:,.1f} s" for work, seconds in result["seconds"].items()}
+    rows["memory a rank"] = (
+        f"{gibibytes(result['peak_memory_bytes'])} at most, of {gibibytes(result['available_bytes'])}; "
+        f"the plan says {gibibytes(result['planned_memory_bytes'])}"
+    )
+    rows["disk"] = f"up to {gibibytes(result['disk_bytes'])}, of {gibibytes(result['free_disk_bytes'])} free"
+    if speeds := result.get("tokens_per_second"):
+        rows["tokens/s"] = ", ".join(f"{speed:,.0f} {stage}" for stage, speed in speeds.items())
+        rows["an hour"] = f"{short(result['tokens_per_hour'])} tokens, so the budget takes {result['hours']:,.1f} hours"
+    return f"The rehearsal went through, and none of it is kept.\n{table(rows)}"
 
 
 def _calibration_plan(settings: Settings) -> str:

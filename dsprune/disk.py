@@ -1,0 +1,44 @@
+"""How much a run writes."""
+
+import shutil
+from pathlib import Path
+
+from dsprune.config import Settings
+from dsprune.console import gibibytes
+from dsprune.errors import UserError
+from dsprune.models.architecture import Architecture
+
+
+def checkpoint_bytes(settings: Settings, student: Architecture, sparsity: float | None = None) -> float:
+    """By default of the largest, which are those before the cut."""
+    if sparsity is None:
+        sparsity = settings.cocurve_stops[-1] if settings.uses_cocurve else 0
+    frozen = settings.train.freeze_embeddings * student.embedding_parameters
+    return 12 * (student.parameters_at(sparsity) - frozen) + _width(student) * frozen
+
+
+def run_bytes(settings: Settings, student: Architecture, periodic: bool) -> float:
+    """At its fullest, without the data. A short run ends before its first `periodic` checkpoint."""
+    stops = [*settings.milestones, settings.sparsity]
+    if settings.uses_cocurve:
+        stops += [settings.cocurve_stops[-1]] * 2  # a round's model, and the next one's
+    total = _width(student) * sum(student.parameters_at(sparsity) for sparsity in stops)
+    if settings.tokens:
+        gated = [each for each in settings.milestones if not settings.uses_cocurve or each > settings.cocurve_stops[-1]]
+        large = settings.uses_gates * (1 + bool(settings.train.dense_steps) + len(gated))
+        large += periodic * (settings.runtime.keep_checkpoints + 1)
+        total += large * checkpoint_bytes(settings, student) + checkpoint_bytes(settings, student, settings.sparsity)
+    return total
+
+
+def check_disk(folder: Path, needed: float) -> int:
+    """Returns the free bytes."""
+    if needed > (free := shutil.disk_usage(folder).free):
+        raise UserError(
+            f"This run writes about {gibibytes(needed)}, and the disk of --out {folder} has {gibibytes(free)} free."
+        )
+    return free
+
+
+def _width(student: Architecture) -> int:
+    return student.config.dtype.itemsize if student.config.dtype else 2

@@ -1,0 +1,160 @@
+"""What a rank needs at its peak, from shapes and settings alone, and the micro-batch that follows from it."""
+
+from dataclasses import dataclass
+from functools import cached_property
+from typing import Any
+
+from dsprune.config import Settings
+from dsprune.console import gibibytes
+from dsprune.errors import DoesNotFit
+from dsprune.models.architecture import Architecture, LayerShape
+from dsprune.parallel.blocks import MATMUL_ATTENTION_MAX_LENGTH
+from dsprune.parallel.ds_config import ds_values
+from dsprune.parallel.hardware import CHUNK_LOGITS, Machine
+
+_ENOUGH_TOKENS = {"cpu": 2048, "cuda": 16384}  # matrix products gain nothing from more
+_PROCESS_BYTES = {"cpu": 0.55 * 2**30, "cuda": 2 * 2**30}  # the libraries; the CUDA context and NCCL's buffers
+_HEADROOM = 0.9  # the share of the memory that the defaults fill
+_FRAGMENTATION = {"cpu": 1.25, "cuda": 1.15}  # of what is allocated and freed in every step
+
+
+@dataclass(frozen=True)
+class Footprint:
+    settings: Settings
+    student: Architecture
+    teacher: Architecture
+    machine: Machine
+
+    def fitted(self) -> dict[str, Any]:
+        """Defaults for the settings that trade memory for speed. Refuses a run that cannot fit with any."""
+        settings, runtime, room = self.settings, self.settings.runtime, _HEADROOM * self.machine.memory
+        rows = -(-settings.batch_rows // self._data_ranks)
+        given = settings.micro_batch
+        if not given and (accumulation := self._ds.get("gradient_accumulation_steps")):
+            given = -(-rows // int(accumulation))
+        most = max(1, _ENOUGH_TOKENS[self.machine.kind] * settings.tp // settings.seq_len)
+        sizes = [given] if given else [size for size in range(most, 0, -1) if rows % size == 0]
+        choices = [  # the fastest first
+            (size, recompute, keep)
+            for recompute in ([False, True] if runtime.recompute is None else [runtime.recompute])
+            for size in sizes
+            for keep in ([True, False] if runtime.keep_gathered is None else [runtime.keep_gathered])
+        ]
+        choice = next((each for each in choices if sum(self.training(*each).values()) <= room), choices[-1])
+        self._refuse_beyond_memory("Training", self.training(*choice))
+        return dict(zip(("micro_batch", "runtime.recompute", "runtime.keep_gathered"), choice, strict=True))
+
+    def check_calibration(self) -> None:
+        self._refuse_beyond_memory("CoCurve", self.calibration())
+
+    def peak(self) -> dict[str, float]:
+        """Of the stage that needs most, once all settings are filled in."""
+        settings, runtime = self.settings, self.settings.runtime
+        stages = [self.calibration()] if settings.uses_cocurve else []
+        if settings.tokens:
+            stages.append(self.training(settings.micro_batch, runtime.recompute, runtime.keep_gathered))
+        return max(stages, key=lambda stage: sum(stage.values()))
+
+    def training(self, micro_batch: int, recompute: bool, keep_gathered: bool) -> dict[str, float]:
+        """Bytes by use."""
+        settings, student, kind, width, tp = (
+            self.settings,
+            self.student,
+            self.machine.kind,
+            self._width,
+            self.settings.tp,
+        )
+        weights = self._student_parameters + self.teacher.parameters
+        sharded = self._data_ranks > 1
+        block = max(model.matrix_parameters(layer) for model in (student, self.teacher) for layer in model.layers) / tp
+        table = student.config.vocab_size * student.hidden_size / tp
+        tables = (student.embedding_parameters + self.teacher.embedding_parameters) / tp
+        kept = self._ds.get("zero_optimization.stage3_max_reuse_distance", keep_gathered * weights)
+        gathered = width * min(weights / tp, tables + 3 * block + kept) * (sharded or self._offloads("param"))
+        # A gradient is whole until it is reduced, and then has a float32 copy.
+        gradients = (width + 8 * sharded) * block + (3 * width + 4) * table * (not settings.train.freeze_embeddings)
+        tokens = micro_batch * settings.seq_len
+        logits = min(CHUNK_LOGITS[kind], tokens * student.config.vocab_size / tp)
+        passing = {
+            "gathered weights": gathered,
+            "gradients in passing": gradients,
+            "activations": self._activations(tokens, recompute),
+            "loss": (2 * width + 16) * logits,
+        }
+        return {
+            "process": _PROCESS_BYTES[kind],
+            "weights": width * weights / self.machine.ranks * (not self._offloads("param")),
+            "optimizer": self.optimizer_bytes * (not self._offloads("optimizer")),
+            **{use: size * _FRAGMENTATION[kind] for use, size in passing.items()},
+        }
+
+    def calibration(self) -> dict[str, float]:
+        """CoCurve holds the embeddings, one sublayer, its Gram matrices, and the rank's tokens of the refit."""
+        settings, student, width, tp = self.settings, self.student, self._width, self.settings.tp
+        widest = max(max(layer.ffn, layer.heads * student.head_dim) for layer in student.layers)
+        busy = min(self._data_ranks, max(1, settings.cocurve.batch_tokens // settings.seq_len))
+        tokens = settings.cocurve.refit_tokens / busy
+        passing = {
+            "weights": 2 * width * student.embedding_parameters
+            + (5 * width + 16 / busy) * 3 * student.hidden_size * widest / tp,
+            "Gram matrices": 4 * 6 * widest**2,
+            "activations": width * tokens * (3 * student.hidden_size + 2 * widest / tp),
+            "loss": (2 * width + 16) * CHUNK_LOGITS[self.machine.kind],
+        }
+        kind = self.machine.kind
+        return {"process": _PROCESS_BYTES[kind]} | {use: size * _FRAGMENTATION[kind] for use, size in passing.items()}
+
+    @property
+    def optimizer_bytes(self) -> float:
+        """Float32 masters, gradients and two moments."""
+        frozen = self.settings.train.freeze_embeddings * self.student.embedding_parameters
+        return 16 * (self._student_parameters - frozen) / self.machine.ranks
+
+    @property
+    def offloaded_bytes(self) -> float:
+        return self.optimizer_bytes * self._offloads("optimizer")
+
+    def _activations(self, tokens: int, recompute: bool) -> float:
+        settings, student, width, tp = self.settings, self.student, self._width, self.settings.tp
+        stream = student.hidden_size / (tp if settings.runtime.sequence_parallel else 1)
+        plain_products = self.machine.kind == "cpu" and width == 2 and settings.seq_len <= MATMUL_ATTENTION_MAX_LENGTH
+        kept = 1 - self._already_cut
+
+        def saved(layer: LayerShape) -> float:
+            inner = (4 + settings.uses_gates) * layer.ffn + (3 + settings.uses_gates) * layer.heads * student.head_dim
+            inner += 2 * layer.kv_heads * student.head_dim + plain_products * layer.heads * settings.seq_len
+            return tokens * (width * (kept * inner / tp + 2 * student.hidden_size) + 2 * (4 + width) * stream)
+
+        layers = [saved(layer) for layer in student.layers]
+        return max(layers) + (max(layers) + tokens * width * stream * len(layers) if recompute else sum(layers))
+
+    def _refuse_beyond_memory(self, stage: str, uses: dict[str, float]) -> None:
+        if (needed := sum(uses.values())) > self.machine.memory:
+            use = max(uses, key=uses.__getitem__)
+            raise DoesNotFit(
+                f"{stage} needs about {gibibytes(needed)} a rank ({use}: {gibibytes(uses[use])}), and a rank has "
+                f"{gibibytes(self.machine.memory)}."
+            )
+
+    def _offloads(self, what: str) -> bool:
+        return self.machine.kind == "cuda" and self._ds.get(f"zero_optimization.offload_{what}.device") == "cpu"
+
+    @cached_property
+    def _ds(self) -> dict[str, Any]:
+        return ds_values(self.settings, self.machine.kind)
+
+    @property
+    def _already_cut(self) -> float:
+        return self.settings.cocurve_stops[-1] if self.settings.uses_cocurve else 0
+
+    @cached_property
+    def _student_parameters(self) -> float:
+        return self.student.parameters_at(self._already_cut)
+
+    @property
+    def _data_ranks(self) -> int:
+        return self.machine.ranks // self.settings.tp
+
+    @property
+    def _width(self) -> int:
+        return 2 if self.settings.dtype == "bfloat16" else 4

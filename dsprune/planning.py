@@ -1,0 +1,146 @@
+"""`plan`: what a run will need, from the model's config alone."""
+
+from pathlib import Path
+from typing import Any
+
+import torch
+
+from dsprune import disk, recipe
+from dsprune.cocurve import protocols
+from dsprune.config import Settings
+from dsprune.console import gibibytes, short
+from dsprune.errors import DoesNotFit, UserError
+from dsprune.forking import settings_from
+from dsprune.gpus import GPUS
+from dsprune.layout import with_layout
+from dsprune.models.architecture import Architecture
+from dsprune.models.folder import open_architecture
+from dsprune.parallel.hardware import Machine, fast_dtype, matrix_flops, memory_bytes
+from dsprune.parallel.memory import Footprint
+from dsprune.report.summary import describe_layout, table
+
+_RANKS = [2**power for power in range(15)]
+_TEAMS = (1, 2, 4, 8)
+_CALIBRATION_PASSES = 6  # a forward pass of each model, and the student's with a backward pass and once more
+
+
+def plan(
+    model: str | Path | None = None,
+    *,
+    device: str = "h100",
+    ranks: int | None = None,
+    utilization: float = 0.4,
+    **settings: Any,
+) -> dict[str, Any]:
+    """Takes the settings of `prune`. Without `ranks`, finds the fewest that fit, and without `tp`, the lowest."""
+    return plan_with(settings_from({"out": "unused", "model": model, **settings}), device, ranks, utilization)
+
+
+def plan_with(asked: Settings, device: str, ranks: int | None, utilization: float) -> dict[str, Any]:
+    if device not in (*GPUS, "here"):
+        raise UserError(f"--device cannot be {device}: choose from {', '.join(GPUS)}, or `here` for this machine.")
+    if not 0 < utilization <= 1:
+        raise UserError(f"--utilization cannot be {utilization}: it is a share, such as 0.4.")
+    if ranks and ranks % asked.tp:
+        raise UserError(f"--tp {asked.tp} needs a multiple of {asked.tp} ranks, not {ranks}.")
+    student = open_architecture(asked.model)
+    teacher = open_architecture(asked.teacher) if asked.teacher else student
+    footprint = _first_fit(asked, student, teacher, device, ranks)
+    resolved, machine = footprint.settings, footprint.machine
+    flops = matrix_flops(_here(), resolved.dtype) if device == "here" else GPUS[device].flops
+    hours = _flops(resolved, student, teacher) / (utilization * flops * 3600)
+    devices = 1 if machine.kind == "cpu" else machine.ranks
+    return {
+        "device": device,
+        "ranks": machine.ranks,
+        "settings": {key: value for key, value in resolved.flat().items() if key != "out"},
+        "layout": describe_layout(resolved, machine.ranks, device),
+        "dense_parameters": student.parameters,
+        "parameters": round(student.parameters_at(resolved.sparsity)),
+        "memory_bytes": {use: round(size) for use, size in footprint.peak().items() if size},
+        "available_bytes": machine.memory,
+        "offloaded_bytes": round(footprint.offloaded_bytes) if resolved.tokens else 0,
+        "checkpoint_bytes": round(disk.checkpoint_bytes(resolved, student)) if resolved.tokens else 0,
+        "disk_bytes": round(disk.run_bytes(resolved, student, periodic=True)),
+        "utilization": utilization,
+        "device_hours": hours,
+        "hours": hours / devices,
+    }
+
+
+def describe(result: dict[str, Any]) -> str:
+    settings, uses = result["settings"], result["memory_bytes"]
+    rows = {
+        "size": f"{short(result['dense_parameters'])} → about {short(result['parameters'])} parameters",
+        "layout": result["layout"],
+        "memory a rank": f"{gibibytes(sum(uses.values()))} of {gibibytes(result['available_bytes'])}",
+        **{f"  {use}": gibibytes(size) for use, size in uses.items()},
+    }
+    if result["offloaded_bytes"]:
+        rows["offloaded a rank"] = gibibytes(result["offloaded_bytes"])
+    if settings["tokens"]:
+        rows["a step"] = f"{settings['batch_tokens']:,} tokens, in sequences of {settings['seq_len']:,}"
+        rows["a checkpoint"] = gibibytes(result["checkpoint_bytes"])
+    rows["disk"] = f"up to {gibibytes(result['disk_bytes'])}, besides the data"
+    rows["time"] = (
+        f"{result['device_hours']:,.1f} device-hours, or {result['hours']:,.1f} hours, "
+        f"if {result['utilization']:.0%} of the peak is reached"
+    )
+    return f"Calculated for {settings['model']} with {settings['method']}; nothing was run.\n{table(rows)}"
+
+
+def _first_fit(
+    asked: Settings, student: Architecture, teacher: Architecture, device: str, ranks: int | None
+) -> Footprint:
+    teams = [asked.tp] if "tp" in asked.given() else _TEAMS
+    counts = [ranks] if ranks else [count * teams[0] for count in _RANKS]
+    layouts = [(count, tp) for count in counts for tp in teams if count % tp == 0]
+    refusals = []
+    for count, tp in layouts:
+        machine, settings = _machine(device, count), asked.with_defaults({"tp": tp})
+        settings = recipe.with_sizes(settings, student, machine.room(settings))
+        try:
+            settings = with_layout(settings, student, teacher, machine, conversations=False)
+        except DoesNotFit as refusal:
+            refusals.append(refusal)
+            continue
+        if settings.tokens and count // tp > settings.batch_rows and (count, tp) != layouts[-1]:
+            continue  # some ranks would have no rows
+        if settings.tokens:
+            settings = recipe.with_schedule(settings, student, settings.batch_tokens, bool(asked.teacher))
+        return Footprint(settings, student, teacher, machine)
+    raise UserError(f"No layout {f'of {ranks} ranks ' if ranks else ''}fits. {refusals[-1 if ranks else 0].need}")
+
+
+def _machine(device: str, ranks: int) -> Machine:
+    if device == "here":
+        return Machine(_here().type, ranks, memory_bytes(_here(), ranks), fast_dtype(_here()))
+    return Machine("cuda", ranks, GPUS[device].memory, "bfloat16")
+
+
+def _here() -> torch.device:
+    return torch.device("cuda" if torch.cuda.is_available() else "cpu")
+
+
+def _flops(settings: Settings, student: Architecture, teacher: Architecture) -> float:
+    def blocks(model: Architecture) -> float:
+        """A token's forward pass, with causal attention."""
+        attention = sum(layer.heads for layer in model.layers) * model.head_dim * settings.seq_len
+        return 2 * (model.block_parameters + attention)
+
+    def head(model: Architecture) -> float:
+        return 2 * model.config.vocab_size * model.hidden_size
+
+    cut = settings.cocurve_stops[-1] if settings.uses_cocurve else 0
+    total = 0.0
+    if settings.uses_cocurve:
+        total += (
+            protocols.rows_used(settings, settings.seq_len) * settings.seq_len * _CALIBRATION_PASSES * blocks(student)
+        )
+    if settings.tokens:
+        gated = settings.digs.prune_share if settings.uses_gates else 0
+        kept = gated * (1 - cut) + (1 - gated) * (1 - settings.sparsity)
+        own = (3 + settings.runtime.recompute) * kept * blocks(student)
+        own += (3 - settings.train.freeze_embeddings) * head(student)
+        total += settings.tokens * (own + blocks(teacher) + head(teacher))
+    return total
