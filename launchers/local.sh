@@ -5,5 +5,7 @@
 #
 # GPUS=N sets the number of ranks (on a CPU they share its cores). MASTER_PORT keeps two jobs apart.
 set -euo pipefail
-exec deepspeed --hostfile /dev/null ${GPUS:+--num_gpus "$GPUS"} --master_addr 127.0.0.1 \
+# shellcheck source=launchers/ranks.sh
+source "$(dirname "$(realpath "$0")")/ranks.sh"
+run_ranks --hostfile /dev/null ${GPUS:+--num_gpus "$GPUS"} --master_addr 127.0.0.1 \
     --master_port "${MASTER_PORT:-29500}" --module dsprune "$@"
