@@ -1,3 +1,3 @@
-from dsprune.cli import main
+from dsprune.cli import program
 
-main()
+program()

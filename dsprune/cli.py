@@ -3,8 +3,10 @@
 import argparse
 import json
 import os
+import signal
 import sys
 import time
+import traceback
 import warnings
 from collections.abc import Sequence
 from pathlib import Path
@@ -36,6 +38,18 @@ def main(arguments: Sequence[str] | None = None) -> None:
         sys.exit(error.exit_status if isinstance(error, UserError) else 1)
     except KeyboardInterrupt:
         sys.exit(130)
+
+
+def program() -> None:
+    """`main` as a process. A launcher must be able to tell a crash, which is worth another try, from bad input."""
+    try:
+        main()
+    except Exception:
+        traceback.print_exc()
+        sys.exit(os.EX_SOFTWARE)
+    finally:
+        for number in signal.SIGTERM, signal.SIGUSR1:  # a launcher goes on signalling while the ranks exit
+            signal.signal(number, signal.SIG_IGN)
 
 
 class _Parser(argparse.ArgumentParser):

@@ -115,7 +115,7 @@ class PublishedSettings(Section):
 class RuntimeSettings(Section):
     compile: Literal["auto", "always", "never"] = Field("auto", description="`auto` compiles what repays the wait.")
     recompute: bool = _by_rule("Activation checkpointing.")
-    keep_gathered: bool = _by_rule("Keep gathered weights for the backward pass, instead of gathering again.")
+    frugal: bool = _by_rule("Gather weights again for the backward pass, and on a CPU give freed memory back.")
     sequence_parallel: bool = Field(False, description="With `--tp`, split the residual stream by tokens too.")
     timeout: Annotated[str, BeforeValidator(_parse_duration)] = Field(
         "30m", description="How long a rank waits for another before it ends the job."

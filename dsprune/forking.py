@@ -37,12 +37,7 @@ def settings_from(values: Mapping[str, Any]) -> Settings:
     return settings
 
 
-def check_same_model(settings: Settings, fingerprint: str) -> None:
-    if settings.fork and read_manifest(Path(settings.fork))["run"]["fingerprints"]["model"] != fingerprint:
-        raise UserError(f"{settings.model} is not the model that the run of --from {settings.fork} began with.")
-
-
-def reads_the_same_rows(parent: Mapping[str, Any], fork: Mapping[str, Any]) -> bool:
+def _reads_the_same_rows(parent: Mapping[str, Any], fork: Mapping[str, Any]) -> bool:
     """Of two runs' records."""
     return parent["data"] == fork["data"] and all(
         parent["settings"][key] == fork["settings"][key] for key in _OF_THE_ROWS
@@ -51,7 +46,7 @@ def reads_the_same_rows(parent: Mapping[str, Any], fork: Mapping[str, Any]) -> b
 
 def state_of_fork(manifest: dict[str, Any], record: Mapping[str, Any]) -> dict[str, Any]:
     progress = manifest["state"]["progress"] | {"timed_tokens": 0, "timed_seconds": 0.0}
-    if not reads_the_same_rows(manifest["run"], record):
+    if not _reads_the_same_rows(manifest["run"], record):
         progress |= {"row": 0, "first_row": 0}
     if progress["stage"] == "done":  # its learning rate has fallen to zero
         progress |= {"stage": "recover", "stage_start_tokens": progress["tokens"], "warmup_start": progress["step"]}

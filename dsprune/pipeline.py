@@ -47,11 +47,11 @@ def prune(model: str | Path | None = None, *, dry_run: bool = False, **settings:
 def prune_with(settings: Settings, dry_run: bool) -> dict[str, Any]:
     started = time.perf_counter()
     world = join_world(settings.tp, duration(settings.runtime.timeout))
-    reuse_freed_memory(world.device)
     run = RunFolder(Path(settings.out))
     with world.noticing_losses(), ExitStack() as stack:
         world.on_main(lambda: stack.enter_context(run.claimed()))
         job = prepare(settings, run, world)
+        reuse_freed_memory(world.device, not job.settings.runtime.frugal)
         if dry_run:
             result = _rehearse(job, run, world)
         elif not (result := world.on_main(run.read_summary)):

@@ -8,9 +8,10 @@ from dsprune import data, disk, recipe
 from dsprune.cocurve import protocols
 from dsprune.config import Settings, parse_settings
 from dsprune.data.writing import Writer
+from dsprune.distill.checkpoint import find_damage
 from dsprune.errors import UserError
-from dsprune.forking import check_same_model
 from dsprune.layout import with_layout
+from dsprune.manifest import read_manifest
 from dsprune.models.folder import check_same_tokenizer, fingerprint, is_instruct, open_model, open_tokenizer
 from dsprune.models.source import ModelSource
 from dsprune.parallel.ds_config import check_engine_config, read_ds_config
@@ -47,9 +48,8 @@ def prepare(settings: Settings, run: RunFolder, world: World) -> Job:
     with world.agreeing(slow=True):
         student, teacher, tokenizer = _open_models(settings)
     prints = world.on_main(lambda: {"model": fingerprint(student), "teacher": fingerprint(teacher)})
-    with world.agreeing():
-        if world.is_main and not run.begun_with():
-            check_same_model(settings, prints["model"])
+    if settings.fork and not world.on_main(run.begun_with):
+        _check_fork(Path(settings.fork), settings.model, prints["model"], world)
     settings = world.on_main(lambda: run.adopt(settings, prints))
     machine = _machine(world)
     settings = recipe.with_sizes(settings, student.architecture, machine.room(settings))
@@ -89,6 +89,13 @@ def _open_models(settings: Settings) -> tuple[ModelSource, ModelSource, Any]:
         if count > (rows := model.architecture.config.vocab_size):
             raise UserError(f"The tokenizer has {count} tokens, but {name} has embeddings for only {rows}.")
     return student, teacher, tokenizer
+
+
+def _check_fork(checkpoint: Path, model: str, model_fingerprint: str, world: World) -> None:
+    if damage := find_damage(checkpoint, world):
+        raise UserError(f"--from {checkpoint} is damaged ({damage}).")
+    if read_manifest(checkpoint)["run"]["fingerprints"]["model"] != model_fingerprint:
+        raise UserError(f"{model} is not the model that the run of --from {checkpoint} began with.")
 
 
 def _machine(world: World) -> Machine:

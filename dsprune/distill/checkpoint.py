@@ -1,5 +1,6 @@
 """What a checkpoint holds. It is read the same way whatever the layout that wrote it."""
 
+import hashlib
 from collections.abc import Mapping
 from dataclasses import dataclass, field
 from pathlib import Path
@@ -10,10 +11,11 @@ from torch import Tensor
 
 from dsprune import tensor_files
 from dsprune.distill.pieces import Pieces
-from dsprune.manifest import FORMAT_VERSION, read_manifest
+from dsprune.manifest import FORMAT_VERSION, MANIFEST, read_manifest
 from dsprune.models.folder import read_architecture
 from dsprune.models.source import ModelSource
 from dsprune.models.weights import MOMENTS, Tensors
+from dsprune.parallel.world import World
 from dsprune.units.layout import Units
 from dsprune.units.slicing import slice_model, slice_tensors
 
@@ -57,3 +59,27 @@ class Checkpoint:
         ids, values = unit_tensors.pop("ids"), unit_tensors.pop("values", None)
         student = StudentState(model, ids, moments, manifest["optimizer_steps"], values)
         return cls(student, manifest["state"], unit_tensors)
+
+
+def find_damage(folder: Path, world: World) -> str | None:
+    """The ranks share the reading."""
+    with world.agreeing(slow=True):
+        found = _first_fault(folder, slice(world.rank, None, world.size))
+    return next(filter(None, world.gather(found)), None)
+
+
+def checksum(path: Path) -> str:
+    with path.open("rb") as file:
+        return hashlib.file_digest(file, "sha256").hexdigest()
+
+
+def _first_fault(folder: Path, own: slice) -> str | None:
+    try:
+        for name, expected in list(read_manifest(folder)["sha256"].items())[own]:
+            if checksum(folder / name) != expected:
+                return f"{name} does not match its checksum"
+    except FileNotFoundError as error:
+        return f"{Path(error.filename).name} is missing"
+    except (ValueError, KeyError, TypeError):
+        return f"{MANIFEST} cannot be read, or does not match its checksum"
+    return None

@@ -1,6 +1,5 @@
 """A run's checkpoints: writing them, keeping a few, and finding the newest that is intact."""
 
-import hashlib
 import os
 import shutil
 from collections.abc import Callable, Iterable, Iterator, Mapping
@@ -13,7 +12,7 @@ from torch import Tensor
 
 from dsprune import files, tensor_files
 from dsprune.console import say
-from dsprune.distill.checkpoint import UNITS, Checkpoint
+from dsprune.distill.checkpoint import UNITS, Checkpoint, checksum, find_damage
 from dsprune.distill.trainer import Trainer
 from dsprune.errors import UserError
 from dsprune.manifest import FORMAT_VERSION, MANIFEST, read_manifest, write_manifest
@@ -40,7 +39,7 @@ class CheckpointStore:
         with self._assembling(path) as partial:
             with world.agreeing():
                 written = [trainer.write_pieces(partial / (moment or "weights"), moment) for moment in (None, *MOMENTS)]
-                own = {file.name: _checksum(file) for file in written}
+                own = {file.name: checksum(file) for file in written}
                 for file in written:
                     files.sync(file)
             checksums = {name: value for part in world.gather(own) for name, value in part.items()}
@@ -51,7 +50,7 @@ class CheckpointStore:
                 tensor_files.write(partial / UNITS, {"ids": student.unit_ids, **seeds, **unit_tensors}, FORMAT_VERSION)
                 rest = (file for file in partial.iterdir() if file.is_file() and file.name not in checksums)
                 manifest = {"optimizer_steps": trainer.optimizer_steps, "state": state, "run": self.run}
-                manifest |= {"sha256": checksums | {file.name: _checksum(file) for file in rest}}
+                manifest |= {"sha256": checksums | {file.name: checksum(file) for file in rest}}
                 write_manifest(partial, manifest | {"pieces": vars(trainer.pieces), "trained": trainer.trained})
 
             world.on_main(describe)
@@ -61,8 +60,6 @@ class CheckpointStore:
     def take_over(self, source: Path, restate: Callable[[dict[str, Any]], dict[str, Any]]) -> Checkpoint:
         """Make another run's checkpoint this one's first. `restate` turns its manifest into the state to go on from."""
         world = self.world
-        if damage := self._damage(source):
-            raise UserError(f"--from {source} is damaged ({damage}).")
         manifest = read_manifest(source)
         path = self.folder / checkpoint_name(manifest["state"]["progress"]["step"], "base")
         with self._assembling(path) as partial:
@@ -77,7 +74,7 @@ class CheckpointStore:
         """The newest checkpoint that is intact. Damaged ones after it are set aside."""
         damaged: dict[Path, str] = {}
         for path in self.world.on_main(lambda: sorted(self.folder.glob("step-*"), reverse=True)):
-            if damage := self._damage(path):
+            if damage := find_damage(path, self.world):
                 damaged[path] = damage
                 continue
             for skipped, damage in damaged.items():
@@ -110,27 +107,10 @@ class CheckpointStore:
         for old in sorted(self.folder.glob("step-" + "[0-9]" * 9))[: -self.keep]:
             files.remove(old.rename(files.partial_path(old)))
 
-    def _damage(self, folder: Path) -> str | None:
-        with self.world.agreeing(slow=True):
-            found = _first_fault(folder, slice(self.world.rank, None, self.world.size))
-        return next(filter(None, self.world.gather(found)), None)
-
 
 def checkpoint_name(step: int, keep_as: str | None) -> str:
     """Those with a label are never deleted. The names of one step must sort in the order of their writing."""
     return f"step-{step:09}" + (f"-{keep_as}" if keep_as else "")
-
-
-def _first_fault(folder: Path, own: slice) -> str | None:
-    try:
-        for name, checksum in list(read_manifest(folder)["sha256"].items())[own]:
-            if _checksum(folder / name) != checksum:
-                return f"{name} does not match its checksum"
-    except FileNotFoundError as error:
-        return f"{Path(error.filename).name} is missing"
-    except (ValueError, KeyError, TypeError):
-        return f"{MANIFEST} cannot be read, or does not match its checksum"
-    return None
 
 
 def _link_or_copy(source: Path, target: Path) -> None:
@@ -147,8 +127,3 @@ def _set_aside(folders: Iterable[Path]) -> None:
     for folder in folders:
         files.remove(aside := folder.with_name(f"damaged-{folder.name}"))
         folder.rename(aside)
-
-
-def _checksum(path: Path) -> str:
-    with path.open("rb") as file:
-        return hashlib.file_digest(file, "sha256").hexdigest()

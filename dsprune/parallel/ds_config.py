@@ -102,7 +102,7 @@ def engine_config(settings: Settings, architecture: Architecture, world: World) 
         "zero_optimization.reduce_bucket_size": block,
         "zero_optimization.stage3_prefetch_bucket_size": block,
         "zero_optimization.stage3_param_persistence_threshold": 10 * architecture.hidden_size,
-        "zero_optimization.stage3_max_reuse_distance": _NO_LIMIT if settings.runtime.keep_gathered else 0,
+        "zero_optimization.stage3_max_reuse_distance": 0 if settings.runtime.frugal else _NO_LIMIT,
         "zero_optimization.stage3_max_live_parameters": _NO_LIMIT,  # the prefetch bucket is the limit
         "zero_force_ds_cpu_optimizer": False,  # torch's fused AdamW needs no compiler
         **ds_values(settings, world.device.type),

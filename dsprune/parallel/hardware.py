@@ -15,7 +15,7 @@ import torch
 from dsprune.config import DTypeName, Settings
 from dsprune.errors import UserError
 
-_M_TRIM_THRESHOLD, _M_MMAP_MAX = -1, -4  # from malloc.h
+_M_TRIM_THRESHOLD, _M_MMAP_THRESHOLD, _M_MMAP_MAX = -1, -3, -4  # from malloc.h
 CHUNK_LOGITS = {"cpu": 2**25, "cuda": 2**28}  # how many exist at once
 
 
@@ -87,11 +87,12 @@ def has_compiler() -> bool:
     return shutil.which(os.environ.get("CXX", "g++")) is not None
 
 
-def reuse_freed_memory(device: torch.device) -> None:
-    """Keep freed blocks in glibc's heap. Otherwise every large CPU temporary is mapped and faulted in anew."""
+def reuse_freed_memory(device: torch.device, reuse: bool = True) -> None:
+    """Keep freed blocks in glibc's heap, with the holes that this leaves, or map and fault in each large one anew."""
     if device.type == "cpu" and platform.libc_ver()[0] == "glibc":
         libc = ctypes.CDLL(None)
-        libc.mallopt(_M_MMAP_MAX, 0)
+        libc.mallopt(_M_MMAP_MAX, 0 if reuse else 2**16)
+        libc.mallopt(_M_MMAP_THRESHOLD, 2**17)
         libc.mallopt(_M_TRIM_THRESHOLD, 2**31 - 1)
 
 

@@ -15,7 +15,7 @@ from dsprune.parallel.hardware import CHUNK_LOGITS, Machine
 _ENOUGH_TOKENS = {"cpu": 2048, "cuda": 16384}  # matrix products gain nothing from more
 _PROCESS_BYTES = {"cpu": 0.55 * 2**30, "cuda": 2 * 2**30}  # the libraries; the CUDA context and NCCL's buffers
 _HEADROOM = 0.9  # the share of the memory that the defaults fill
-_FRAGMENTATION = {"cpu": 1.25, "cuda": 1.15}  # of what is allocated and freed in every step
+_SLACK = {"cpu": 0.25, "cuda": 0.15}  # of what is allocated and freed in every step
 
 
 @dataclass(frozen=True)
@@ -34,15 +34,15 @@ class Footprint:
             given = -(-rows // int(accumulation))
         most = max(1, _ENOUGH_TOKENS[self.machine.kind] * settings.tp // settings.seq_len)
         sizes = [given] if given else [size for size in range(most, 0, -1) if rows % size == 0]
-        choices = [  # the fastest first
-            (size, recompute, keep)
-            for recompute in ([False, True] if runtime.recompute is None else [runtime.recompute])
-            for size in sizes
-            for keep in ([True, False] if runtime.keep_gathered is None else [runtime.keep_gathered])
-        ]
+        recomputing, frugal = (
+            [False, True] if flag is None else [flag] for flag in (runtime.recompute, runtime.frugal)
+        )
+        choices = [(size, again, lean) for again in recomputing for size in sizes for lean in frugal]  # fastest first
+        if self.machine.kind == "cpu":
+            choices.sort(key=lambda each: (each[2], each[1]))  # there, frugality halves the speed
         choice = next((each for each in choices if sum(self.training(*each).values()) <= room), choices[-1])
         self._refuse_beyond_memory("Training", self.training(*choice))
-        return dict(zip(("micro_batch", "runtime.recompute", "runtime.keep_gathered"), choice, strict=True))
+        return dict(zip(("micro_batch", "runtime.recompute", "runtime.frugal"), choice, strict=True))
 
     def check_calibration(self) -> None:
         self._refuse_beyond_memory("CoCurve", self.calibration())
@@ -52,10 +52,10 @@ class Footprint:
         settings, runtime = self.settings, self.settings.runtime
         stages = [self.calibration()] if settings.uses_cocurve else []
         if settings.tokens:
-            stages.append(self.training(settings.micro_batch, runtime.recompute, runtime.keep_gathered))
+            stages.append(self.training(settings.micro_batch, runtime.recompute, runtime.frugal))
         return max(stages, key=lambda stage: sum(stage.values()))
 
-    def training(self, micro_batch: int, recompute: bool, keep_gathered: bool) -> dict[str, float]:
+    def training(self, micro_batch: int, recompute: bool, frugal: bool) -> dict[str, float]:
         """Bytes by use."""
         settings, student, kind, width, tp = (
             self.settings,
@@ -69,12 +69,15 @@ class Footprint:
         block = max(model.matrix_parameters(layer) for model in (student, self.teacher) for layer in model.layers) / tp
         table = student.config.vocab_size * student.hidden_size / tp
         tables = (student.embedding_parameters + self.teacher.embedding_parameters) / tp
-        kept = self._ds.get("zero_optimization.stage3_max_reuse_distance", keep_gathered * weights)
+        kept = self._ds.get("zero_optimization.stage3_max_reuse_distance", 0 if frugal else weights)
         gathered = width * min(weights / tp, tables + 3 * block + kept) * (sharded or self._offloads("param"))
+        gathered += width * tables * sharded  # a table arrives in a buffer of its own
         # A gradient is whole until it is reduced, and then has a float32 copy.
         gradients = (width + 8 * sharded) * block + (3 * width + 4) * table * (not settings.train.freeze_embeddings)
         tokens = micro_batch * settings.seq_len
         logits = min(CHUNK_LOGITS[kind], tokens * student.config.vocab_size / tp)
+        # DeepSpeed moves the student's pieces into one buffer, and a heap keeps the holes that they leave.
+        holes = width * self._student_parameters / self.machine.ranks * (kind == "cpu")
         passing = {
             "gathered weights": gathered,
             "gradients in passing": gradients,
@@ -85,7 +88,8 @@ class Footprint:
             "process": _PROCESS_BYTES[kind],
             "weights": width * weights / self.machine.ranks * (not self._offloads("param")),
             "optimizer": self.optimizer_bytes * (not self._offloads("optimizer")),
-            **{use: size * _FRAGMENTATION[kind] for use, size in passing.items()},
+            **passing,
+            "allocator's slack": (_SLACK[kind] * sum(passing.values()) + holes) * (kind == "cuda" or not frugal),
         }
 
     def calibration(self) -> dict[str, float]:
@@ -102,7 +106,7 @@ class Footprint:
             "loss": (2 * width + 16) * CHUNK_LOGITS[self.machine.kind],
         }
         kind = self.machine.kind
-        return {"process": _PROCESS_BYTES[kind]} | {use: size * _FRAGMENTATION[kind] for use, size in passing.items()}
+        return {"process": _PROCESS_BYTES[kind]} | passing | {"allocator's slack": _SLACK[kind] * sum(passing.values())}
 
     @property
     def optimizer_bytes(self) -> float:

@@ -5,6 +5,11 @@ import sys
 
 import dsprune
 
-if __name__ == "__main__":
-    for settings in json.loads(sys.argv[-1]):
+
+def prune_each(jobs):
+    for settings in jobs:
         dsprune.prune(**settings)
+
+
+if __name__ == "__main__":
+    prune_each(json.loads(sys.argv[-1]))

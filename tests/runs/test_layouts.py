@@ -1,7 +1,6 @@
 """Whole runs on real ranks, compared with each other and with plain torch."""
 
 import json
-import sys
 
 import pytest
 import torch
@@ -10,8 +9,9 @@ from safetensors.torch import load_file
 from transformers import AutoModelForCausalLM
 
 from dsprune.distill.checkpoint import Checkpoint
-from tests import launch, tiny
-from tests.launch import ON_CPU, STRICT
+from tests import ranks, tiny
+from tests.launch import STRICT
+from tests.runs.prune_each import prune_each
 from tests.runs.reading import rewind, scalars, text_of
 
 DENSE_STEPS, ROWS, LENGTH, LR, CLIP = 4, 6, 128, 1e-3, 0.5
@@ -45,18 +45,18 @@ def runs(trained, chats, tmp_path_factory):
         "train": {"dense_steps": DENSE_STEPS, "lr": LR, "warmup_steps": 0, "clip": CLIP, "eps": 1e-6, "betas": BETAS},
     }
 
-    def start(command, **layouts):
+    def start(count, **layouts):
         jobs = [job | {"out": str(folder / name)} | changes for name, changes in layouts.items()]
-        launch.run(*command, "tests.runs.prune_each", json.dumps(jobs), env=ON_CPU)
+        ranks.run(count, folder / "log", prune_each, jobs)
 
     unfrozen = {"train.freeze_embeddings": False}
     cocurve = {"model": str(trained), "method": "cocurve", "tokens": 0, "teacher": None, "train": {}}
     cocurve |= {"cocurve": {"refit_tokens": 5100, "batch_tokens": 3 * LENGTH, "step": 0.25}}
-    start([sys.executable, "-m"], cocurve=cocurve, one={}, accumulated={"micro_batch": 2}, one_unfrozen=unfrozen)
+    start(1, cocurve=cocurve, one={}, accumulated={"micro_batch": 2}, one_unfrozen=unfrozen)
     rewind(folder / "one", folder / "resumed", 10)
     rewind(folder / "one", folder / "resumed_in_recovery", 20)
     start(
-        [*launch.launcher(2), "--module"],
+        2,
         two={},
         uneven={"micro_batch": 2, "runtime.recompute": True},
         offloaded={"ds_config": str(folder / "offload.json")},
@@ -69,7 +69,7 @@ def runs(trained, chats, tmp_path_factory):
     )
     rewind(folder / "tp2", folder / "resumed_from_tp2", 10)
     start(
-        [*launch.launcher(4), "--module"],
+        4,
         tp2_dp2={"tp": 2, "micro_batch": 2},
         tp2_dp2_offloaded=unfrozen | {"tp": 2, "ds_config": str(folder / "offload.json")},
         resumed_from_tp2={"tp": 4, "runtime.sequence_parallel": True},  # more ranks than KV groups
