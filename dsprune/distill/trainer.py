@@ -70,7 +70,7 @@ class Trainer:
         )
         for model in pair.student, pair.teacher:
             deepspeed.zero.register_external_parameter(pair, model.get_output_embeddings().weight)
-        self.engine = zero.start_engine(pair, self._optimizer(), config, world)
+        self.engine = zero.start_engine(pair, self._optimizer(), config, world, bool(self.share.seq_len))
         zero.restore_masters(self.student, self.share.weights, world)
         moments = {name: self.share.split.share(tensors, world.tensor.rank) for name, tensors in start.moments.items()}
         zero.restore_moments(self.engine, self.student, moments, start.optimizer_steps, world)

@@ -56,8 +56,6 @@ def load_sharded(share: ModelShare, dtype: torch.dtype, world: World, config: di
         parameter.partition()
         # The gradient's norm counts these on every rank, and the others on the team's first.
         parameter.tensor_model_parallel = name in share.split.divisions
-        if share.seq_len and not parameter.tensor_model_parallel:  # each rank applies it to its own tokens
-            parameter.register_hook(lambda grad: world.tensor.add_up(grad.clone()))
         return parameter
 
     model = share.assemble(partitioned, world.device)
@@ -66,14 +64,26 @@ def load_sharded(share: ModelShare, dtype: torch.dtype, world: World, config: di
     return model
 
 
-def start_engine(module: nn.Module, optimizer: torch.optim.Optimizer, config: dict[str, Any], world: World) -> Any:
+def start_engine(
+    module: nn.Module, optimizer: torch.optim.Optimizer, config: dict[str, Any], world: World, by_tokens: bool
+) -> Any:
+    """`by_tokens` says that the ranks of a team apply the parameters that all of them hold to different tokens."""
     engine = deepspeed.initialize(model=module, optimizer=optimizer, config=config, mpu=process_groups(world))[0]
-    if world.tensor.size > 1:
+    team, own_norms = world.tensor, engine.optimizer._get_norm_groups
+    copied = [parameter for _, parameter in _trained(module) if not parameter.tensor_model_parallel]
+
+    def team_norms() -> list[Tensor]:
+        """The engine calls this between reducing the gradients and using them."""
+        grads = [zero_api.safe_get_local_grad(parameter) for parameter in copied]
+        # Even where the copies' gradients are equal but for rounding, that would let them drift apart.
+        agreed = team.add_up(torch.cat(grads)) / (1 if by_tokens else team.size)
+        for parameter, grad in zip(copied, agreed.split([len(grad) for grad in grads]), strict=True):
+            zero_api.safe_set_local_grad(parameter, grad)
         # DeepSpeed would reduce over the team once for each of its sub-groups, and unequal shares have unequally many.
-        own_norms = engine.optimizer._get_norm_groups
-        engine.optimizer._get_norm_groups = lambda: [
-            world.tensor.add_up(combine_grad_norm_groups(own_norms()).to(world.device).square()).sqrt()
-        ]
+        return [team.add_up(combine_grad_norm_groups(own_norms()).to(world.device, torch.float64).square()).sqrt()]
+
+    if team.size > 1:
+        engine.optimizer._get_norm_groups = team_norms
     return engine
 
 

@@ -71,7 +71,8 @@ def runs(trained, chats, tmp_path_factory):
     start(
         4,
         tp2_dp2={"tp": 2, "micro_batch": 2},
-        tp2_dp2_offloaded=unfrozen | {"tp": 2, "ds_config": str(folder / "offload.json")},
+        tp2_dp2_offloaded=unfrozen
+        | {"tp": 2, "runtime.sequence_parallel": True, "ds_config": str(folder / "offload.json")},
         resumed_from_tp2={"tp": 4, "runtime.sequence_parallel": True},  # more ranks than KV groups
         cocurve_tp2_dp2=cocurve | {"tp": 2},
         cocurve_tp4=cocurve | {"tp": 4},
@@ -146,3 +147,14 @@ def test_dense_steps_equal_plain_torch(runs, trained, name, frozen):
     for moment, tensors in saved.moments.items():
         expected = {name: optimizer.state[p][moment] for name, p in student.named_parameters() if p.requires_grad}
         torch.testing.assert_close(dict(tensors), expected, atol=1e-6, rtol=1e-3)
+
+
+def test_compiled_blocks_under_tensor_parallelism_train_as_eager_ones_do(text, tmp_path):
+    """One rank has no heads, so the two compile different graphs."""
+    model = tiny.save(tiny.model(num_hidden_layers=1, num_key_value_heads=1), tmp_path / "model")
+    job = {"model": model, "data": text, "own_text": 0, "method": "digs", "sparsity": 0.4, "dtype": "float32", "tp": 2}
+    job |= {"tokens": 24 * 256, "seq_len": 64, "batch_tokens": 256, "runtime.sequence_parallel": True}
+    jobs = [job | {"out": tmp_path / policy, "runtime.compile": policy} for policy in ("never", "always")]
+    ranks.run(2, tmp_path / "log", prune_each, jobs)
+    compiled, eager = (scalars(tmp_path / policy)["train/loss"] for policy in ("always", "never"))
+    assert compiled == pytest.approx(eager, rel=5e-3, abs=1e-6)
