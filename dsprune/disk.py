@@ -23,12 +23,19 @@ def run_bytes(settings: Settings, student: Architecture, periodic: bool) -> floa
     if settings.uses_cocurve:
         stops += [settings.cocurve_stops[-1]] * 2  # a round's model, and the next one's
     total = _width(student) * sum(student.parameters_at(sparsity) for sparsity in stops)
+    spilled = 0
+    if settings.cocurve.protocol == "rounds":  # a measurement keeps every sublayer's input until it is over
+        spilled = 2 * len(student.layers) * student.hidden_size * settings.cocurve.curvature_tokens
+        spilled *= 4 if settings.dtype == "float32" else 2
+    checkpoints = 0.0
     if settings.tokens:
         gated = [each for each in settings.milestones if not settings.uses_cocurve or each > settings.cocurve_stops[-1]]
         large = settings.uses_gates * (1 + bool(settings.train.dense_steps) + len(gated))
         large += periodic * (settings.runtime.keep_checkpoints + 1)
-        total += large * checkpoint_bytes(settings, student) + checkpoint_bytes(settings, student, settings.sparsity)
-    return total
+        checkpoints = large * checkpoint_bytes(settings, student) + checkpoint_bytes(
+            settings, student, settings.sparsity
+        )
+    return total + max(spilled, checkpoints)
 
 
 def check_disk(folder: Path, needed: float) -> int:

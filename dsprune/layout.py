@@ -21,6 +21,6 @@ def with_layout(
     if settings.tokens:
         if settings.runtime.sequence_parallel and seq_len % settings.tp:
             raise UserError(f"runtime.sequence_parallel needs --seq-len {seq_len} to be a multiple of --tp.")
-        settings = recipe.with_batch(settings, data_ranks)
+        settings = recipe.with_batch(settings)
         settings = settings.with_defaults(Footprint(settings, student, teacher, machine).fitted())
     return settings

@@ -17,7 +17,7 @@ from dsprune.models.architecture import Architecture
 from dsprune.models.folder import open_architecture
 from dsprune.parallel.hardware import Machine, fast_dtype, matrix_flops, memory_bytes
 from dsprune.parallel.memory import Footprint
-from dsprune.report.summary import describe_layout, table
+from dsprune.report.summary import describe_layout, idle_ranks, table
 
 _RANKS = [2**power for power in range(15)]
 _TEAMS = (1, 2, 4, 8)
@@ -32,7 +32,7 @@ def plan(
     utilization: float = 0.4,
     **settings: Any,
 ) -> dict[str, Any]:
-    """Takes the settings of `prune`. Without `ranks`, finds the fewest that fit, and without `tp`, the lowest."""
+    """Takes the settings of `prune`. Without `ranks`, finds the fewest that fit, and without `tp`, chooses one."""
     return plan_with(settings_from({"out": "unused", "model": model, **settings}), device, ranks, utilization)
 
 
@@ -93,23 +93,35 @@ def _first_fit(
     asked: Settings, student: Architecture, teacher: Architecture, device: str, ranks: int | None
 ) -> Footprint:
     teams = [asked.tp] if "tp" in asked.given() else _TEAMS
-    counts = [ranks] if ranks else [count * teams[0] for count in _RANKS]
-    layouts = [(count, tp) for count in counts for tp in teams if count % tp == 0]
-    refusals = []
-    for count, tp in layouts:
-        machine, settings = _machine(device, count), asked.with_defaults({"tp": tp})
-        settings = recipe.with_sizes(settings, student, machine.room(settings))
-        try:
-            settings = with_layout(settings, student, teacher, machine, conversations=False)
-        except DoesNotFit as refusal:
-            refusals.append(refusal)
-            continue
-        if settings.tokens and count // tp > settings.batch_rows and (count, tp) != layouts[-1]:
-            continue  # some ranks would have no rows
-        if settings.tokens:
-            settings = recipe.with_schedule(settings, student, settings.batch_tokens, bool(asked.teacher))
-        return Footprint(settings, student, teacher, machine)
-    raise UserError(f"No layout {f'of {ranks} ranks ' if ranks else ''}fits. {refusals[-1 if ranks else 0].need}")
+    for count in [ranks] if ranks else [count * teams[0] for count in _RANKS]:
+        fits, machine, need = [], _machine(device, count), "It would leave no memory to spare."
+        for tp in (tp for tp in teams if count % tp == 0):
+            try:
+                fits.append(_settled(asked.with_defaults({"tp": tp}), student, teacher, machine))
+            except DoesNotFit as refusal:
+                need = refusal.need
+        if fits and (not (best := min(fits, key=_drawbacks)).is_tight or ranks):
+            return best
+    raise UserError(f"No layout of {count} ranks fits. {need}")
+
+
+def _settled(settings: Settings, student: Architecture, teacher: Architecture, machine: Machine) -> Footprint:
+    settings = recipe.with_sizes(settings, student, machine.room(settings))
+    settings = with_layout(settings, student, teacher, machine, conversations=False)
+    if settings.tokens:
+        settings = recipe.with_schedule(settings, student, settings.batch_tokens, bool(settings.teacher))
+    return Footprint(settings, student, teacher, machine)
+
+
+def _drawbacks(layout: Footprint) -> tuple[bool, bool, bool, int]:
+    """The worst first."""
+    settings = layout.settings
+    return (
+        layout.is_tight,
+        bool(idle_ranks(settings, layout.machine.ranks)),
+        bool(settings.runtime.recompute),
+        settings.tp,
+    )
 
 
 def _machine(device: str, ranks: int) -> Machine:

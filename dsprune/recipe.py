@@ -111,12 +111,11 @@ def with_calibration_batch(settings: Settings, ranks: int) -> Settings:
     return settings.with_defaults({"cocurve.batch_tokens": min(even, max(rows // 32, 2)) * settings.seq_len})
 
 
-def with_batch(settings: Settings, ranks: int) -> Settings:
+def with_batch(settings: Settings) -> Settings:
+    """The same whatever the layout."""
     length = settings.seq_len
     rows = max(_batch_tokens(settings.tokens) // length, 1)
-    even = -(-rows // ranks) * ranks  # so that no rank idles
-    enough_steps = settings.tokens >= MIN_STEPS * even * length
-    settings = settings.with_defaults({"batch_tokens": (even if enough_steps else rows) * length})
+    settings = settings.with_defaults({"batch_tokens": rows * length})
     if settings.batch_tokens % length:
         raise UserError(f"--batch-tokens {settings.batch_tokens} is not a multiple of --seq-len {length}.")
     return settings

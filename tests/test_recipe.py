@@ -13,17 +13,17 @@ PUBLISHED = Qwen2Config(
 )
 
 
-def resolved(tokens, ranks=1, other_teacher=False, **given):
+def resolved(tokens, other_teacher=False, **given):
     model = Architecture(PUBLISHED)
     settings = parse_settings({"model": "m", "out": "o", "sparsity": 0.33, "tokens": tokens, "method": "digs"} | given)
     settings = recipe.with_sizes(settings, model, room=2**34)
     settings = settings.with_defaults({"seq_len": recipe.default_seq_len(settings, model, conversations=False)})
-    settings = recipe.with_batch(settings, ranks)
+    settings = recipe.with_batch(settings)
     return recipe.with_schedule(settings, model, settings.batch_tokens, other_teacher)
 
 
 def test_the_rules_meet_the_published_recipe_at_its_scale():
-    settings = resolved("134B", ranks=256, other_teacher=True)
+    settings = resolved("134B", other_teacher=True)
     assert (settings.train.lr, settings.digs.gate_lr, settings.train.dense_steps) == (1e-4, 1e-2, 1000)
     assert (settings.digs.initial_logit, settings.digs.noise, settings.train.freeze_embeddings) == (5, 1, False)
     assert settings.digs.prune_share == pytest.approx(114 / 134, abs=0.005)
@@ -32,10 +32,9 @@ def test_the_rules_meet_the_published_recipe_at_its_scale():
 @pytest.mark.parametrize("tokens", ["6k", "250k", "30M", "1T"])
 @pytest.mark.parametrize("other_teacher", [False, True])
 def test_every_budget_gets_a_usable_schedule(tokens, other_teacher):
-    settings = resolved(tokens, ranks=3, other_teacher=other_teacher)
+    settings = resolved(tokens, other_teacher=other_teacher)
     assert settings.tokens // settings.batch_tokens >= recipe.MIN_STEPS
     assert bool(settings.train.dense_steps) == other_teacher
-    assert tokens == "6k" or settings.batch_tokens // settings.seq_len % 3 == 0
 
 
 def test_what_the_user_sets_is_kept():

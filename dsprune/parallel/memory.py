@@ -55,6 +55,10 @@ class Footprint:
             stages.append(self.training(settings.micro_batch, runtime.recompute, runtime.frugal))
         return max(stages, key=lambda stage: sum(stage.values()))
 
+    @property
+    def is_tight(self) -> bool:
+        return sum(self.peak().values()) > _HEADROOM * self.machine.memory
+
     def training(self, micro_batch: int, recompute: bool, frugal: bool) -> dict[str, float]:
         """Bytes by use."""
         settings, student, kind, width, tp = (

@@ -80,7 +80,8 @@ def start_engine(
         for parameter, grad in zip(copied, agreed.split([len(grad) for grad in grads]), strict=True):
             zero_api.safe_set_local_grad(parameter, grad)
         # DeepSpeed would reduce over the team once for each of its sub-groups, and unequal shares have unequally many.
-        return [team.add_up(combine_grad_norm_groups(own_norms()).to(world.device, torch.float64).square()).sqrt()]
+        own = combine_grad_norm_groups(own_norms())  # on the CPU if the optimizer is
+        return [team.add_up(own.to(world.device, torch.float64).square()).sqrt().to(own)]
 
     if team.size > 1:
         engine.optimizer._get_norm_groups = team_norms

@@ -53,7 +53,13 @@ def describe_layout(settings: Settings, ranks: int, device: str) -> str:
     if settings.tokens:
         parts += [f"micro-batch {settings.micro_batch}", f"accumulation {accumulation_steps(settings, data_ranks)}"]
         parts.append("activations recomputed" * settings.runtime.recompute)
+    if idle := idle_ranks(settings, ranks):
+        parts.append(f"{idle} ranks without rows (raise --tp or --batch-tokens)")
     return ", ".join(filter(None, parts))
+
+
+def idle_ranks(settings: Settings, ranks: int) -> int:
+    return max(ranks - settings.batch_rows * settings.tp, 0) if settings.tokens else 0
 
 
 def describe_rehearsal(result: dict[str, Any]) -> str:
@@ -65,7 +71,7 @@ def describe_rehearsal(result: dict[str, Any]) -> str:
     rows["disk"] = f"up to {gibibytes(result['disk_bytes'])}, of {gibibytes(result['free_disk_bytes'])} free"
     if speeds := result.get("tokens_per_second"):
         rows["tokens/s"] = ", ".join(f"{speed:,.0f} {stage}" for stage, speed in speeds.items())
-        rows["an hour"] = f"{short(result['tokens_per_hour'])} tokens, so the budget takes {result['hours']:,.1f} hours"
+        rows["an hour"] = f"{short(result['tokens_per_hour'])} tokens, so the budget takes {result['hours']:,.2f} hours"
     return f"The rehearsal went through, and none of it is kept.\n{table(rows)}"
 
 

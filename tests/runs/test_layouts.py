@@ -28,7 +28,7 @@ def runs(trained, chats, tmp_path_factory):
         tiny.tokenizer(tiny.CHAT_TEMPLATE),
     )
     (folder / "strict.json").write_text(json.dumps({"zero_optimization": STRICT | {"sub_group_size": 1000}}))
-    offload = STRICT | {"offload_optimizer": {"device": "cpu"}}
+    offload = STRICT | {"offload_optimizer": {"device": "cpu"}, "offload_param": {"device": "cpu"}}
     (folder / "offload.json").write_text(json.dumps({"zero_optimization": offload}))
     job = {
         "model": str(folder / "student"),

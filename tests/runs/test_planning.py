@@ -45,6 +45,19 @@ def test_the_layout_found_fits_and_half_of_it_does_not(llama_70b, request):
     assert dsprune.plan(llama_70b, ds_config=offload, **LARGE)["ranks"] < result["ranks"]
 
 
+def test_the_batch_is_the_same_on_any_number_of_ranks(llama_70b):
+    plans = [dsprune.plan(llama_70b, ranks=ranks, **LARGE) for ranks in (40, 512, 4096)]
+    assert {plan["settings"]["batch_tokens"] for plan in plans} == {2**20}
+    assert plans[-1]["settings"]["tp"] == 4096 // 512
+
+
+def test_the_published_recipe_is_valid(llama_70b, request, capsys):
+    recipe = request.config.rootpath / "examples/published-run.yaml"
+    main(["plan", str(llama_70b), "--config", str(recipe), "--data", "shards", "--json"])
+    settings = json.loads(capsys.readouterr().out)["settings"]
+    assert settings["digs.prune_share"] * settings["tokens"] == pytest.approx(114e9, rel=1e-3)
+
+
 def test_the_plan_is_what_prune_then_does(trained, text, tmp_path, capsys):
     words = f"{trained} --method digs --sparsity 0.4 --tokens 6k --seq-len 64 --batch-tokens 256 --data {text}".split()
     main(["plan", *words, "--device", "here", "--json"])
