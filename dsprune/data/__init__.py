@@ -1,11 +1,15 @@
 """From a user's files to batches of tokens. Nothing here knows of ranks."""
 
-from dsprune.data.corpus import Corpus, prepare
+from dsprune.data.background import Prefetcher
+from dsprune.data.corpus import Corpus
+from dsprune.data.indexing import index
 from dsprune.data.inspection import inspect
 from dsprune.data.mixture import Mixture
 from dsprune.data.own_text import OwnText
 from dsprune.data.packing import pack
+from dsprune.data.preparing import prepare
 from dsprune.data.sources import check_sources
+from dsprune.data.storage import absolute
 from dsprune.data.stream import Batch, Stream
 
 __all__ = [
@@ -13,8 +17,11 @@ __all__ = [
     "Corpus",
     "Mixture",
     "OwnText",
+    "Prefetcher",
     "Stream",
+    "absolute",
     "check_sources",
+    "index",
     "inspect",
     "pack",
     "prepare",

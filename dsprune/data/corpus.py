@@ -1,75 +1,87 @@
-"""A run's data: packed folders, its own or the user's, listed in one small file."""
+"""A run's data: packed folders and indexes, its own or the user's, listed in one small file."""
 
 from collections.abc import Sequence
+from fractions import Fraction
 from pathlib import Path
-from typing import Any
 
-from dsprune.data.packed import Packed, fingerprint, read_versioned, write_versioned
-from dsprune.data.packing import new_folder, write_packed
-from dsprune.data.shards import Shard
-from dsprune.data.sources import find
+from dsprune.console import short
+from dsprune.data.blend import Blend, first_rows
+from dsprune.data.in_place import CACHE_BYTES, AnyShard
+from dsprune.data.packed import Packed, digest, fingerprint, read_versioned
+from dsprune.data.shuffle import keyed
+from dsprune.data.storage import is_remote
 from dsprune.data.stream import Batch, Stream
 from dsprune.errors import UserError
 
 MANIFEST = "corpus.json"
-OWN_PART = "packed"
-BUDGETS_READ = 4
-MIN_TOKENS_READ = 4_000_000
-
-
-def prepare(sources: Sequence[str], tokenizer: Any, folder: Path, *, field: str | None, tokens: int) -> None:
-    """Leave in `folder` what Corpus needs for a run of `tokens` tokens, or check what is there already."""
-
-    def checked(packed: Packed) -> Packed:
-        packed.check_tokenizer(tokenizer)
-        packed.check_files()
-        return packed
-
-    if (folder / MANIFEST).is_file():
-        for packed in Corpus(folder).parts:
-            checked(packed)
-        return
-    found = find(sources)
-    parts = [
-        {"path": str(path), "shards": names, "fingerprint": fingerprint(checked(Packed(path, names)).shards)}
-        for path, names in found.packed.items()
-    ]
-    with new_folder(folder) as partial:
-        if found.files:
-            own = partial / OWN_PART
-            own.mkdir()
-            write_packed(found, tokenizer, own, field=field, limit=max(BUDGETS_READ * tokens, MIN_TOKENS_READ))
-            parts.append({"path": OWN_PART, "shards": None, "fingerprint": fingerprint(Packed(own).shards)})
-        write_versioned(partial / MANIFEST, parts=parts)
 
 
 class Corpus:
     """What `prepare` left. Opening it reads the folders' indexes and no shard."""
 
     def __init__(self, folder: Path) -> None:
-        self.parts: list[Packed] = []
-        for part in read_versioned(folder / MANIFEST)["parts"]:
-            packed = Packed(folder / part["path"], part["shards"])
-            if fingerprint(packed.shards) != part["fingerprint"]:
-                raise UserError(f"{packed.folder} has changed since this run began. Restore it, or start a new run")
-            self.parts.append(packed)
+        manifest = read_versioned(str(folder / MANIFEST))
+        self._budget: int = manifest["tokens"]
+        self._names: list[str] = [source["name"] for source in manifest["sources"]]
+        self.shares = [Fraction(source["share"]) for source in manifest["sources"]]
+        self._sources = [[_opened(folder, part) for part in source["parts"]] for source in manifest["sources"]]
+        self.parts = [packed for parts in self._sources for packed in parts]
         self.shards = [shard for packed in self.parts for shard in packed.shards]
         self.has_conversations = any(shard.kind == "chat" for shard in self.shards)
-        self.fingerprint = fingerprint(self.shards)
+        self.fingerprint = digest(
+            [[source["share"], [part["fingerprint"] for part in source["parts"]]] for source in manifest["sources"]]
+        )
 
-    def stream(self, seq_len: int, seed: int) -> Stream:
-        notes = [note for packed in self.parts for note in packed.notes]
-        return Stream([shard for shard in self.shards if shard.split == "train"], seq_len, seed, notes)
+    def stream(self, seq_len: int, seed: int) -> Blend:
+        sources = [_of(parts, ("train",)) for parts in self._sources]
+        memory = CACHE_BYTES // max(1, sum(any(shard.block_tokens for shard in shards) for shards in sources))
+        streams = [
+            _by_size(shards, seq_len, keyed(seed, number) if number else seed, memory)
+            for number, shards in enumerate(sources)
+        ]
+        blend = Blend(streams, self.shares, [note for packed in self.parts for note in packed.notes])
+        if len(streams) > 1:
+            rows = self._budget / blend.tokens_in(1)
+            blend.notes += [
+                f"{name}: {100 * float(share):.3g}% of the data's rows, {short(stream.tokens_per_epoch)} tokens, "
+                f"up to {rows * share / stream.rows_per_epoch:,.2f} epochs"
+                for name, share, stream in zip(self._names, self.shares, streams, strict=True)
+            ]
+        return blend
 
     def held_out(self, seq_len: int, max_tokens: int) -> Batch:
         """Rows that training never sees: as many as fit in `max_tokens`, at least one, and the same on every call."""
-        return _first_rows([shard for shard in self.shards if shard.split == "held-out"], seq_len, max_tokens)
+        return self._first_rows(("held-out",), seq_len, max_tokens)
 
     def sample(self, seq_len: int, max_tokens: int) -> Batch:
         """Like `held_out`, but drawn from all the data. For files that exist only to be scored."""
-        return _first_rows(self.shards, seq_len, max_tokens)
+        return self._first_rows(("train", "held-out"), seq_len, max_tokens)
+
+    def _first_rows(self, splits: Sequence[str], seq_len: int, max_tokens: int) -> Batch:
+        """Each part counts as much as it does in training, though its held-out part is capped."""
+        chosen: dict[str, tuple[list[AnyShard], Fraction]] = {}
+        for parts, share in zip(self._sources, self.shares, strict=True):
+            sizes = [sum(shard.tokens for shard in packed.shards) for packed in parts]
+            for packed, size in zip(parts, sizes, strict=True):
+                shards = _of([packed], splits)
+                key = fingerprint(shards)  # two sources may be shards of one folder, with one held-out part
+                chosen[key] = shards, chosen.get(key, ([], Fraction()))[1] + share * size / sum(sizes)
+        streams = [_by_size(shards, seq_len, 0, CACHE_BYTES // len(chosen)) for shards, _ in chosen.values()]
+        return first_rows(streams, [weight for _, weight in chosen.values()], max(1, max_tokens // seq_len))
 
 
-def _first_rows(shards: Sequence[Shard], seq_len: int, max_tokens: int) -> Batch:
-    stream = Stream(shards, seq_len, seed=0)
-    return stream.read(range(max(1, min(max_tokens // seq_len, stream.rows_per_epoch))))
+def _opened(folder: Path, part: dict) -> Packed:
+    packed = Packed(part["path"] if is_remote(part["path"]) else str(folder / part["path"]), part["shards"])
+    if fingerprint(packed.shards) != part["fingerprint"]:
+        raise UserError(f"{packed.folder} has changed since this run began. Restore it, or start a new run")
+    return packed
+
+
+def _of(parts: Sequence[Packed], splits: Sequence[str]) -> list[AnyShard]:
+    return [shard for packed in parts for shard in packed.shards if shard.split in splits]
+
+
+def _by_size(shards: Sequence[AnyShard], seq_len: int, seed: int, memory: int) -> Blend:
+    """Shards with large blocks get a stream of their own, so that the others are shuffled in full."""
+    groups = [shard for shard in shards if not shard.block_tokens], [shard for shard in shards if shard.block_tokens]
+    return Blend([Stream(group, seq_len, seed, memory=memory) for group in groups if group])

@@ -66,6 +66,16 @@ def estimated_tokens(document: Document) -> float:
     return sum(len(message["content"]) for message in document.messages) / CHARACTERS_PER_TOKEN
 
 
+def is_empty(document: Document) -> bool:
+    if isinstance(document, Text):
+        return document.opens and document.closes and not document.text.strip()
+    return isinstance(document, Tokens) and len(document.ids) == 0
+
+
+def is_conversation(document: Document) -> bool:
+    return isinstance(document, Conversation) or (isinstance(document, Tokens) and document.mask is not None)
+
+
 def main_fields(names: Collection[str], field: str | None, where: str) -> list[str]:
     """The fields among `names` that may hold the document, best first."""
     found = [name for name in ([field] if field else MAIN_FIELDS) if name in names]

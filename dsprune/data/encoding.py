@@ -21,27 +21,14 @@ MAX_DEFAULT_WORKERS = 16
 END_OF_TEXT = ("<|endoftext|>", "<|end_of_text|>")
 
 
-class Encoder:
-    def __init__(self, tokenizer: Any) -> None:
-        if not hasattr(tokenizer, "backend_tokenizer"):
-            raise UserError(f"the tokenizer of {tokenizer.name_or_path} has no tokenizer.json form, which is needed")
-        self.tokenizer = tokenizer
-        # A tokenizer.json may come with truncation or padding switched on.
-        self.backend = copy.deepcopy(tokenizer.backend_tokenizer)
-        self.backend.no_truncation()
-        self.backend.no_padding()
-        self.size = max(tokenizer.get_vocab().values()) + 1
-        self.dtype = np.dtype("<u2" if self.size <= 2**16 else "<u4")
-        added = tokenizer.get_added_vocab()
-        self.end_of_text = next((added[name] for name in END_OF_TEXT if name in added), tokenizer.eos_token_id)
-        if self.end_of_text is None:
-            raise UserError(f"the tokenizer of {tokenizer.name_or_path} has no end-of-text token (eos_token)")
-        self.bos = [tokenizer.bos_token_id] if self.backend.encode("a").ids[0] == tokenizer.bos_token_id else []
-        self.used_template = False
+class TextEncoder:
+    """Encodes text and token ids. It needs only what an index stores."""
 
-    @cached_property
-    def template(self) -> Template:
-        return Template(self.tokenizer)
+    def __init__(self, backend: Any, bos: list[int], end_of_text: int) -> None:
+        self.backend, self.bos, self.end_of_text = backend, bos, end_of_text
+        self.added = frozenset(backend.get_added_tokens_decoder())
+        self.size = max(backend.get_vocab().values()) + 1
+        self.dtype = np.dtype("<u2" if self.size <= 2**16 else "<u4")
 
     def ids(self, text: str) -> list[int]:
         return self.backend.encode_batch_fast([text], add_special_tokens=False)[0].ids
@@ -49,12 +36,52 @@ class Encoder:
     def missing_bos(self, ids: list[int]) -> list[int]:
         return [] if ids[:1] == self.bos else self.bos
 
-    def encode(self, document: Document) -> Tokens:
+    def plain(self, document: Text | Tokens) -> Tokens:
         if isinstance(document, Text):
             ids = self.ids(document.text)
             tokens = Tokens(np.array(self.missing_bos(ids) + ids if document.opens else ids, self.dtype))
             return self.ended(tokens) if document.closes else tokens
-        return self.conversation(document) if isinstance(document, Conversation) else self.checked(document)
+        self.check_range(document)
+        tokens = Tokens(document.ids.astype(self.dtype), document.mask)
+        return self.ended(tokens) if document.closes and self.end_of_text not in tokens.ids else tokens
+
+    def check_range(self, document: Tokens) -> None:
+        wrong = document.ids[(document.ids < 0) | (document.ids >= self.size)]
+        if len(wrong):
+            raise UserError(
+                f"{document.where}: token id {wrong[0]} is outside the tokenizer's range, 0 to {self.size - 1}. "
+                "Was the data made with another tokenizer?"
+            )
+
+    def ended(self, tokens: Tokens) -> Tokens:
+        """Text with the end-of-text token last. A conversation ends as its template has it."""
+        if tokens.mask is not None or self.end_of_text in tokens.ids[-1:]:
+            return tokens
+        return Tokens(np.append(tokens.ids, self.dtype.type(self.end_of_text)))
+
+
+class Encoder(TextEncoder):
+    def __init__(self, tokenizer: Any) -> None:
+        if not hasattr(tokenizer, "backend_tokenizer"):
+            raise UserError(f"the tokenizer of {tokenizer.name_or_path} has no tokenizer.json form, which is needed")
+        # A tokenizer.json may come with truncation or padding switched on.
+        backend = copy.deepcopy(tokenizer.backend_tokenizer)
+        backend.no_truncation()
+        backend.no_padding()
+        added = tokenizer.get_added_vocab()
+        end_of_text = next((added[name] for name in END_OF_TEXT if name in added), tokenizer.eos_token_id)
+        if end_of_text is None:
+            raise UserError(f"the tokenizer of {tokenizer.name_or_path} has no end-of-text token (eos_token)")
+        bos = [tokenizer.bos_token_id] if backend.encode("a").ids[0] == tokenizer.bos_token_id else []
+        super().__init__(backend, bos, end_of_text)
+        self.tokenizer, self.used_template = tokenizer, False
+
+    @cached_property
+    def template(self) -> Template:
+        return Template(self.tokenizer)
+
+    def encode(self, document: Document) -> Tokens:
+        return self.conversation(document) if isinstance(document, Conversation) else self.plain(document)
 
     def conversation(self, document: Conversation) -> Tokens:
         if not self.tokenizer.chat_template:
@@ -73,22 +100,6 @@ class Encoder:
             mask[len(before) :] |= (starts < stop) & ((stops > start) | (starts >= start))
         return Tokens(np.array(before + encoded.ids, self.dtype), mask)
 
-    def checked(self, document: Tokens) -> Tokens:
-        wrong = document.ids[(document.ids < 0) | (document.ids >= self.size)]
-        if len(wrong):
-            raise UserError(
-                f"{document.where}: token id {wrong[0]} is outside the tokenizer's range, 0 to {self.size - 1}. "
-                "Was the data made with another tokenizer?"
-            )
-        tokens = Tokens(document.ids.astype(self.dtype), document.mask)
-        return self.ended(tokens) if document.closes and self.end_of_text not in tokens.ids else tokens
-
-    def ended(self, tokens: Tokens) -> Tokens:
-        """Text with the end-of-text token last. A conversation ends as its template has it."""
-        if tokens.mask is not None or self.end_of_text in tokens.ids[-1:]:
-            return tokens
-        return Tokens(np.append(tokens.ids, self.dtype.type(self.end_of_text)))
-
     def encode_all(self, documents: Iterable[Document], notes: list[str], workers: int | None) -> Iterator[Tokens]:
         """The documents' tokens, in order, without the conversations that have no response."""
         unanswered = 0
@@ -101,10 +112,7 @@ class Encoder:
             notes.append(f"conversations with no response were left out: {unanswered:,}")
 
     def in_parallel(self, documents: Iterable[Document], workers: int | None) -> Iterator[Tokens]:
-        if workers is None:
-            workers = min(len(os.sched_getaffinity(0)), MAX_DEFAULT_WORKERS)
-        if workers < 1:
-            raise UserError(f"--workers must be at least 1, not {workers}")
+        workers = worker_count(workers)
         waiting: deque[Future[list[Tokens]]] = deque()
         with own_threads_only(), ThreadPoolExecutor(workers) as pool:
             for batch in batches(documents):
@@ -113,6 +121,14 @@ class Encoder:
                     yield from waiting.popleft().result()
             for future in waiting:
                 yield from future.result()
+
+
+def worker_count(workers: int | None) -> int:
+    if workers is None:
+        return min(len(os.sched_getaffinity(0)), MAX_DEFAULT_WORKERS)
+    if workers < 1:
+        raise UserError(f"--workers must be at least 1, not {workers}")
+    return workers
 
 
 def batches(documents: Iterable[Document]) -> Iterator[list[Document]]:

@@ -1,19 +1,24 @@
 """Showing what is in data, and which of its tokens are scored."""
 
 from collections import Counter
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from functools import partial
 from itertools import groupby, islice
 from typing import Any
 
-from dsprune.data.corpus import MIN_TOKENS_READ
+from dsprune.data.cache import Cache
 from dsprune.data.documents import Conversation, Document, Text, Tokens
 from dsprune.data.encoding import Encoder
-from dsprune.data.packed import TOKENIZER, Packed
+from dsprune.data.in_place import CACHE_BYTES, stored_backend
+from dsprune.data.packed import Packed
+from dsprune.data.preparing import MIN_TOKENS_READ
 from dsprune.data.readers import read_files
 from dsprune.data.sources import Sources, find
 from dsprune.errors import UserError
 
 SHOWN_CHARACTERS = 300  # of each scored or unscored stretch
+
+Decode = Callable[[list[int]], str]
 
 
 def inspect(sources: Sequence[str], tokenizer: Any | None, *, field: str | None = None, samples: int = 3) -> str:
@@ -28,35 +33,28 @@ def inspect(sources: Sequence[str], tokenizer: Any | None, *, field: str | None 
 
 
 def packed_lines(packed: Packed, tokenizer: Any | None, samples: int) -> Iterator[str]:
-    packed.check_files()
+    packed.check_files(every=True)
     if tokenizer is None:
-        tokenizer = stored_tokenizer(packed)
+        decode = partial(stored_backend(packed.folder).decode, skip_special_tokens=False)
     else:
         packed.check_tokenizer(tokenizer)
-    yield f"{packed.folder}: a packed folder"
+        decode = tokenizer.decode
+    yield f"{packed.folder}: {'an index of files in place' if packed.in_place else 'a packed folder'}"
     yield from packed.summary()
     shown: list[Tokens] = []
+    cache = Cache(CACHE_BYTES)
     for kind in ("text", "chat"):
         shards = (shard for shard in packed.shards if (shard.split, shard.kind) == ("train", kind))
-        shown += islice((shard.sample(number) for shard in shards for number in range(shard.samples)), samples)
-    yield from sample_lines(shown, tokenizer)
-
-
-def stored_tokenizer(packed: Packed) -> Any:
-    from transformers import PreTrainedTokenizerFast  # slow to import
-
-    path = packed.folder / TOKENIZER / "tokenizer.json"
-    try:
-        return PreTrainedTokenizerFast(tokenizer_file=str(path))
-    except Exception as error:  # the tokenizers library raises no narrower class
-        raise UserError(f"cannot read {path} ({error}). Give --tokenizer") from error
+        shown += islice((shard.sample(number, cache) for shard in shards for number in range(shard.samples)), samples)
+    yield from sample_lines(shown, decode)
 
 
 def raw_lines(found: Sources, tokenizer: Any | None, field: str | None, samples: int) -> Iterator[str]:
     notes = list(found.notes)
-    documents: Iterable[Document] = read_files(found.files, field, notes, MIN_TOKENS_READ)
-    if tokenizer is not None:
-        documents = Encoder(tokenizer).encode_all(documents, notes, workers=None)
+    encoder = None if tokenizer is None else Encoder(tokenizer)
+    documents: Iterable[Document] = read_files(found.files, field, notes, MIN_TOKENS_READ, judge=encoder)
+    if encoder:
+        documents = encoder.encode_all(documents, notes, workers=None)
     counts: dict[str, Counter[str]] = {}
     shown = []
     for document in documents:
@@ -64,7 +62,7 @@ def raw_lines(found: Sources, tokenizer: Any | None, field: str | None, samples:
         counts.setdefault(kind, Counter()).update(documents=1, **sizes)
         if counts[kind]["documents"] <= samples:
             shown.append(document)
-    yield f"{found.files[0]}{f' and {len(found.files) - 1:,} more' if len(found.files) > 1 else ''}: raw data"
+    yield f"{found.title}: raw data"
     if tokenizer is None:
         yield "tokenizer: none. Give --tokenizer to count tokens and see the loss mask"
     else:
@@ -72,7 +70,7 @@ def raw_lines(found: Sources, tokenizer: Any | None, field: str | None, samples:
     for kind, count in counts.items():
         yield f"{kind}: " + ", ".join(f"{name} {number:,}" for name, number in count.items())
     yield from (f"note: {note}" for note in notes)
-    yield from sample_lines(shown, tokenizer)
+    yield from sample_lines(shown, None if tokenizer is None else tokenizer.decode)
 
 
 def measure(document: Document) -> tuple[str, dict[str, int]]:
@@ -84,14 +82,14 @@ def measure(document: Document) -> tuple[str, dict[str, int]]:
     return document.kind, {"tokens": len(document.ids)} | scored
 
 
-def sample_lines(documents: list[Document] | list[Tokens], tokenizer: Any | None) -> Iterator[str]:
+def sample_lines(documents: list[Document] | list[Tokens], decode: Decode | None) -> Iterator[str]:
     if documents:
-        yield "samples:" if tokenizer is None else "samples, with the scored tokens in ⟦ ⟧:"
+        yield "samples:" if decode is None else "samples, with the scored tokens in ⟦ ⟧:"
     for number, document in enumerate(documents, 1):
-        yield f"{number}. {show(document, tokenizer)}"
+        yield f"{number}. {show(document, decode)}"
 
 
-def show(document: Document, tokenizer: Any | None) -> str:
+def show(document: Document, decode: Decode | None) -> str:
     if isinstance(document, Text):
         return shortened(document.text)
     if isinstance(document, Conversation):
@@ -101,7 +99,7 @@ def show(document: Document, tokenizer: Any | None) -> str:
     stretches = []
     for scored, pairs in groupby(zip(ids, mask, strict=True), lambda pair: pair[1]):
         stretch = [token for token, _ in pairs]
-        text = shortened(str(stretch) if tokenizer is None else tokenizer.decode(stretch))
+        text = shortened((decode or str)(stretch))
         stretches.append(f"⟦{text}⟧" if scored else text)
     return "".join(stretches)
 

@@ -6,6 +6,7 @@ from fractions import Fraction
 
 import torch
 
+from dsprune.data.blend import Turns
 from dsprune.data.corpus import Corpus
 from dsprune.data.documents import IGNORED
 from dsprune.data.own_text import OwnText
@@ -21,8 +22,10 @@ class Mixture:
     def __init__(self, corpus: Corpus | None, own: OwnText | None, share: float, seq_len: int, seed: int) -> None:
         self._corpus, self.own, self._seq_len = corpus, own, seq_len
         self.fingerprint = corpus.fingerprint if corpus else ""
-        self._share = Fraction(share).limit_denominator(10**9)
+        exact = Fraction(share).limit_denominator(10**9)
         self._stream = corpus.stream(seq_len, seed) if corpus else None
+        present = [(source, part) for source, part in ((self._stream, 1 - exact), (own, exact)) if source]
+        self._turns = Turns([source.read for source, _ in present], [part for _, part in present])
         self.notes = self._stream.notes if self._stream else []
         self._tokens_per_row = share * own.tokens_per_row if own else 0.0
         self.rows_per_epoch: float = own.rows if own else 0
@@ -35,14 +38,8 @@ class Mixture:
         return rows * self._tokens_per_row
 
     def read(self, rows: Sequence[int]) -> Batch:
-        own_before = [int(row * self._share) for row in rows]
-        is_own = [int((row + 1) * self._share) > before for row, before in zip(rows, own_before, strict=True)]
-        places = sorted(range(len(rows)), key=is_own.__getitem__)
-        count = is_own.count(False)
-        batches = [self._stream.read([rows[at] - own_before[at] for at in places[:count]])] if self._stream else []
-        if self.own and (places[count:] or not batches):  # a rank may have no rows, and still needs their shape
-            batches.append(self.own.read([own_before[at] for at in places[count:]] or [0]))
-        return Batch.joined(batches)[torch.tensor(places, dtype=torch.long).argsort()]
+        """Any rows, from any thread."""
+        return self._turns.read(rows)
 
     def held_out(self, max_tokens: int, seq_len: int | None = None) -> Batch:
         """Of the user's data, or else of every kind of the model's own in turn."""

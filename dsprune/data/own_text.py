@@ -54,6 +54,8 @@ class OwnText:
 
     def read(self, rows: Sequence[int]) -> Batch:
         """Any rows. The first epoch keeps the order of writing, in which the kinds alternate."""
+        if not rows:  # a rank may have no rows, and still needs their shape
+            return self.read([0])[:0]
         pieces: list[int] = []
         for epoch, place in (divmod(row, self.rows) for row in rows):
             number = shuffled(place, self.rows, keyed("own order", self.seed, epoch)) if epoch else place

@@ -1,6 +1,7 @@
-"""A packed folder: shards, the index that lists them, and the tokenizer that made them."""
+"""A folder of packed shards, or an index of the user's files: the list of shards, and the tokenizer they suit."""
 
 import hashlib
+import math
 from collections.abc import Iterable, Sequence
 from dataclasses import fields
 from pathlib import Path
@@ -8,23 +9,27 @@ from typing import Any
 
 import orjson
 
+from dsprune.data import storage
+from dsprune.data.background import each
+from dsprune.data.in_place import AnyShard, InPlaceShard, Reading
 from dsprune.data.shards import Shard
 from dsprune.errors import UserError
+from dsprune.files import atomic
 
 INDEX = "dsprune-index.json"
-TOKENIZER = "tokenizer"
 VERSION = 1
+SHARDS_CHECKED_EARLY = 1024  # the rest are checked as they are read, so that starting does not grow with the data
 
 
-def is_packed(folder: Path) -> bool:
-    return (folder / INDEX).is_file()
+def is_packed(folder: str) -> bool:
+    return storage.look_up(f"{folder}/{INDEX}") is not None
 
 
 def digest(value: Any) -> str:
     return hashlib.sha256(orjson.dumps(value, option=orjson.OPT_SORT_KEYS)).hexdigest()[:32]
 
 
-def fingerprint(shards: Iterable[Shard]) -> str:
+def fingerprint(shards: Iterable[AnyShard]) -> str:
     return digest([shard.digest for shard in shards])
 
 
@@ -36,12 +41,10 @@ def identity(tokenizer: Any, with_template: bool) -> dict[str, Any]:
     }
 
 
-def read_versioned(path: Path) -> dict[str, Any]:
+def read_versioned(path: str) -> dict[str, Any]:
     try:
-        content = orjson.loads(path.read_bytes())
+        content = orjson.loads(storage.read_whole(path))
         version = content["version"]
-    except OSError as error:
-        raise UserError(f"cannot read {path}: {error.strerror}") from error
     except (ValueError, TypeError, KeyError) as error:
         raise UserError(f"{path} is cut off or damaged") from error
     if version != VERSION:
@@ -50,41 +53,51 @@ def read_versioned(path: Path) -> dict[str, Any]:
 
 
 def write_versioned(path: Path, **content: Any) -> None:
-    path.write_bytes(orjson.dumps({"version": VERSION, **content}, option=orjson.OPT_INDENT_2))
+    with atomic(path) as partial:
+        partial.write_bytes(orjson.dumps({"version": VERSION, **content}, option=orjson.OPT_INDENT_2))
 
 
-def write_index(
-    folder: Path, shards: Sequence[Shard], tokenizer: dict[str, Any], documents: dict[str, int], notes: list[str]
-) -> None:
-    names = [field.name for field in fields(Shard) if field.name != "folder"]
-    listed = [{name: getattr(shard, name) for name in names} for shard in shards]
-    write_versioned(folder / INDEX, tokenizer=tokenizer, documents=documents, notes=notes, shards=listed)
+def write_index(folder: Path, shards: Sequence[AnyShard], **content: Any) -> None:
+    names = [field.name for field in fields(shards[0])[1:]]  # the first says where the folder is now
+    write_versioned(folder / INDEX, **content, shards=[{name: getattr(s, name) for name in names} for s in shards])
 
 
 class Packed:
     """With `names`, only those training shards are used. The held-out shards always are."""
 
-    def __init__(self, folder: Path, names: Sequence[str] | None = None) -> None:
+    def __init__(self, folder: str, names: Sequence[str] | None = None) -> None:
         self.folder = folder
-        index = read_versioned(folder / INDEX)
+        index = read_versioned(f"{folder}/{INDEX}")
+        self.in_place = "reading" in index
+        self.shards: Sequence[AnyShard]
         try:
-            self.shards = [Shard(folder, **entry) for entry in index["shards"]]
+            if self.in_place:
+                reading = Reading(folder, **index["reading"])
+                self.shards = [InPlaceShard(reading, **entry) for entry in index["shards"]]
+            else:
+                self.shards = [Shard(folder, **entry) for entry in index["shards"]]
             self.tokenizer = {key: index["tokenizer"][key] for key in ("name", "vocabulary", "chat_template")}
             self.documents: dict[str, int] = index["documents"] if names is None else {}
             self.notes: list[str] = index["notes"]
         except (TypeError, KeyError) as error:
-            raise UserError(f"{folder / INDEX} is damaged ({error})") from error
+            raise UserError(f"{folder}/{INDEX} is damaged ({error})") from error
         if names is not None:
-            chosen = set(names)
-            if strangers := chosen - {shard.name for shard in self.shards}:
-                raise UserError(f"{folder / min(strangers)} lies in a packed folder whose index does not list it")
-            self.shards = [shard for shard in self.shards if shard.name in chosen or shard.split != "train"]
+            chosen = {f"{folder}/{name}" for name in names}
+            if strangers := chosen - {shard.location for shard in self.shards}:
+                raise UserError(f"{min(strangers)} lies in a packed folder whose index does not list it")
+            self.shards = [shard for shard in self.shards if shard.location in chosen or shard.split != "train"]
         if not any(shard.split == "train" for shard in self.shards):
             raise UserError(f"{folder}: only held-out shards were named. Give the folder, or its train-*.tar")
 
-    def check_files(self) -> None:
-        for shard in self.shards:
-            shard.check_files()
+    def check_files(self, *, every: bool = False) -> None:
+        def check(expected: tuple[str, int]) -> None:
+            location, size = expected
+            if (found := storage.existing(location).size) != size:
+                raise UserError(f"{location} is cut off or has changed: it has {found:,} bytes, not {size:,}")
+
+        shards = self.shards if every else self.shards[:: math.ceil(len(self.shards) / SHARDS_CHECKED_EARLY)]
+        sizes = {location: size for shard in shards for location, size in shard.file_sizes().items()}
+        each(check, list(sizes.items()), remote=any(map(storage.is_remote, sizes)))
 
     def check_tokenizer(self, tokenizer: Any) -> None:
         theirs = self.tokenizer
@@ -92,8 +105,8 @@ class Packed:
         for key in ("vocabulary", "chat_template"):
             if ours[key] != theirs[key]:
                 raise UserError(
-                    f"{self.folder} was packed with the tokenizer of {theirs['name']}, and that of {ours['name']} has "
-                    f"another {key.replace('_', ' ')}. Pack the data again with this model's tokenizer"
+                    f"{self.folder} was made with the tokenizer of {theirs['name']}, and that of {ours['name']} has "
+                    f"another {key.replace('_', ' ')}. Make it again with this model's tokenizer"
                 )
 
     def summary(self) -> list[str]:
@@ -103,7 +116,7 @@ class Packed:
             counts = {
                 "tokens": sum(shard.tokens for shard in shards),
                 "documents": self.documents.get("-".join(group)),
-                "shards": len(shards),
+                "files" if self.in_place else "shards": len({shard.location for shard in shards}),
             }
             shown = ", ".join(f"{name} {count:,}" for name, count in counts.items() if count)
             lines.append(f"{' '.join(group)}: {shown}")

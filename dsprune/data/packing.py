@@ -11,39 +11,54 @@ from tqdm import tqdm
 from dsprune.data.documents import Tokens
 from dsprune.data.encoding import Encoder
 from dsprune.data.holdout import Holdout
-from dsprune.data.packed import TOKENIZER, Packed, identity, write_index
+from dsprune.data.in_place import TOKENIZER
+from dsprune.data.packed import Packed, identity, write_index
 from dsprune.data.readers import read_files
 from dsprune.data.shards import SAMPLE_TOKENS, Shard, ShardWriter
-from dsprune.data.sources import Sources, find
+from dsprune.data.sources import Sources, find_raw
 from dsprune.errors import UserError
-from dsprune.files import atomic
+from dsprune.files import partial_path, publish, remove
 
 SHARD_TOKENS = 2**26
 KINDS = ("text", "chat")
 
 
 def pack(
-    sources: Sequence[str], tokenizer: Any, out: Path, *, field: str | None = None, workers: int | None = None
+    sources: Sequence[str],
+    tokenizer: Any,
+    out: Path,
+    *,
+    field: str | None = None,
+    workers: int | None = None,
+    trust_ids: bool = False,
 ) -> str:
     """Tokenize raw files into the new folder `out`, and return a short report."""
-    found = find(sources)
-    if found.packed:
-        raise UserError(f"{next(iter(found.packed))} is packed already. Give it to --data as it is")
+    found = find_raw(sources)
     folder = out.resolve()  # `out` may be the working directory, which is about to be replaced
     with new_folder(out) as partial:
-        write_packed(found, tokenizer, partial, field=field, workers=workers)
-    return "\n".join([f"packed into {out}", *Packed(folder).summary()])
+        write_packed(found, tokenizer, partial, field=field, workers=workers, trust_ids=trust_ids)
+    return "\n".join([f"packed into {out}", *Packed(str(folder)).summary()])
 
 
 @contextmanager
-def new_folder(folder: Path) -> Iterator[Path]:
-    """A folder that appears whole or not at all, where there is nothing yet."""
+def new_folder(folder: Path, *, resumable: bool = False) -> Iterator[Path]:
+    """A folder that appears whole or not at all, where there is nothing yet.
+
+    If `resumable`, the block finds what an earlier one had written when it was stopped.
+    """
     try:
         if folder.exists() and (not folder.is_dir() or any(folder.iterdir())):
             raise UserError(f"{folder} exists and is not an empty folder. Choose another, or remove it")
-        with atomic(folder.resolve()) as partial:
-            partial.mkdir()
+        partial = partial_path(folder.resolve())
+        if not resumable:
+            remove(partial)
+        partial.mkdir(parents=True, exist_ok=True)
+        try:
             yield partial
+            publish(folder.resolve())
+        finally:
+            if not resumable:
+                remove(partial)
     except OSError as error:
         raise UserError(f"cannot write {folder}: {error.strerror}") from error
 
@@ -56,6 +71,7 @@ def write_packed(
     field: str | None,
     workers: int | None = None,
     limit: int | None = None,
+    trust_ids: bool = False,
 ) -> None:
     encoder, notes = Encoder(tokenizer), list(found.notes)
     holdouts = {kind: Holdout() for kind in KINDS}
@@ -68,7 +84,8 @@ def write_packed(
         progress = stack.enter_context(
             tqdm(desc="tokenizing", unit=" tokens", unit_scale=True, delay=2, leave=False, disable=None)
         )
-        for document in encoder.encode_all(read_files(found.files, field, notes, limit), notes, workers):
+        raw = read_files(found.files, field, notes, limit, judge=None if trust_ids else encoder)
+        for document in encoder.encode_all(raw, notes, workers):
             series["train", document.kind].extend(holdouts[document.kind].add(document))
             progress.update(len(document.ids))
         for kind, holdout in holdouts.items():
@@ -78,10 +95,10 @@ def write_packed(
         shards = [shard for one in series.values() for shard in one.finish()]
     if not any(shard.split == "held-out" for shard in shards):
         cause = "too little data to keep a part aside" if shards else "no conversation has an assistant's response"
-        raise UserError(f"{found.files[0]}{' and the other files' if len(found.files) > 1 else ''}: {cause}")
-    tokenizer.save_pretrained(folder / TOKENIZER)
+        raise UserError(f"{found.title}: {cause}")
+    tokenizer.save_pretrained((folder / TOKENIZER).parent)
     documents = {"-".join(group): one.documents for group, one in series.items()}
-    write_index(folder, shards, identity(tokenizer, encoder.used_template), documents, notes)
+    write_index(folder, shards, tokenizer=identity(tokenizer, encoder.used_template), documents=documents, notes=notes)
 
 
 class Series:

@@ -2,18 +2,16 @@
 
 import io
 import itertools
-import tarfile
 from collections.abc import Generator, Iterator, Sequence
-from contextlib import closing, contextmanager
+from contextlib import closing
 from dataclasses import replace
-from pathlib import Path, PurePosixPath
 from typing import Any
 
 import numpy as np
 import orjson
 import pyarrow as pa
-import pyarrow.parquet as pq
 
+from dsprune.data import formats, megatron, parquet, storage, tars
 from dsprune.data.documents import (
     SIDE_FIELDS,
     Document,
@@ -21,32 +19,44 @@ from dsprune.data.documents import (
     Tokens,
     estimated_tokens,
     from_record,
+    is_empty,
     main_fields,
 )
-from dsprune.data.sources import format_of
+from dsprune.data.encoding import TextEncoder
+from dsprune.data.formats import format_of, named_errors
+from dsprune.data.storage import File
+from dsprune.data.tokenizer_check import check_ids
 from dsprune.errors import UserError
 
 PASSAGE_CHARACTERS = 4096
 PASSAGE_TOKENS = 1024
 MAX_LINE_CHARACTERS = 2**24
-MAX_WHOLE_BYTES = 2**30  # of what is read in one piece: a JSON array, or a member of a tar
 USUAL_COMPRESSION = 3
 
-Source = Path | bytes
+Source = File | bytes
 
 
-def read_files(files: Sequence[Path], field: str | None, notes: list[str], limit: int | None) -> Iterator[Document]:
-    """Every document, or about `limit` tokens of them, from the start of each file in proportion to its size."""
-    sizes = [path.stat().st_size * (USUAL_COMPRESSION if format_of(path.name)[1] else 1) for path in files]
+def read_files(
+    files: Sequence[File], field: str | None, notes: list[str], limit: int | None, *, judge: TextEncoder | None = None
+) -> Iterator[Document]:
+    """Every document, or about `limit` tokens of them, from the start of each file in proportion to its size.
+
+    Token ids must be like those that `judge` makes.
+    """
+    sizes = [file.size * (USUAL_COMPRESSION if format_of(file.name)[1] else 1) for file in files]
     per_byte = float("inf") if limit is None else limit / sum(sizes)
     allowance, whole, empty = 0.0, True, 0
-    for path, size in zip(files, sizes, strict=True):
+    for file, size in zip(files, sizes, strict=True):
         allowance += per_byte * size
         if allowance <= 0:
             whole = False
             continue
         found = False
-        with closing(read(path, str(path), field)) as documents:
+        with closing(read(file, file.location, field)) as reader:
+            documents, first = itertools.tee(reader)
+            if judge:
+                check_ids(first, file.location, judge)
+            del first  # or tee would keep every document for it
             for document in documents:
                 if is_empty(document):
                     empty += 1
@@ -58,47 +68,36 @@ def read_files(files: Sequence[Path], field: str | None, notes: list[str], limit
                 allowance -= estimated_tokens(document)
                 yield document
         if not found:
-            raise UserError(f"{path}: the file holds no text")
+            raise UserError(f"{file.location}: the file holds no text")
     if empty:
         notes.append(f"empty documents were left out: {empty:,}")
     if not whole:
         notes.append(f"only about {limit:,} tokens of the data were read, from the start of each file")
 
 
-def is_empty(document: Document) -> bool:
-    if isinstance(document, Text):
-        return document.opens and document.closes and not document.text.strip()
-    return isinstance(document, Tokens) and len(document.ids) == 0
-
-
 def read(source: Source, name: str, field: str | None) -> Generator[Document]:
     """The documents in a file, or in a tar member's bytes."""
     kind, compression = format_of(name)
     with named_errors(name):
-        if kind == "parquet":
-            yield from read_parquet(source, name, field)
+        if kind == "megatron" and isinstance(source, File):
+            yield from megatron.Dataset(source).documents()
+        elif kind == "parquet":
+            ranges = storage.Ranges(source.location, source.size) if isinstance(source, File) else io.BytesIO(source)
+            yield from parquet.Table(ranges, name, field).documents()
         elif kind == "npy":
             yield from read_arrays({"tokens": load_array(source, name)}, None, name)
         else:
             # Arrow's decompressors report a cut-off stream, where zstandard's reader ends quietly.
-            raw = pa.input_stream(source if isinstance(source, Path) else pa.py_buffer(source), compression)
+            content = storage.opened(source) if isinstance(source, File) else pa.py_buffer(source)
+            raw = pa.input_stream(content, compression)
             with io.BufferedReader(raw, 2**16) as stream:
                 if kind == "tar":
-                    yield from read_tar(stream, name, field)
+                    for sample in tars.samples(stream, name):
+                        yield from read_sample(sample, field)
                 elif kind == "text":
                     yield from read_text(decoded(stream), name)
                 else:
                     yield from read_json(decoded(stream), name, field, may_span_lines=kind == "json")
-
-
-@contextmanager
-def named_errors(name: str) -> Iterator[None]:
-    try:
-        yield
-    except UnicodeError as error:
-        raise UserError(f"{name}: not UTF-8 text, or cut off inside a character. Save it as UTF-8") from error
-    except (OSError, EOFError, tarfile.TarError, pa.ArrowException) as error:
-        raise UserError(f"{name}: the file is cut off, damaged or not what its name says ({error})") from error
 
 
 def decoded(stream: io.BufferedReader) -> io.TextIOWrapper:
@@ -132,9 +131,9 @@ def read_json(stream: io.TextIOWrapper, name: str, field: str | None, may_span_l
         if not content:
             continue
         if may_span_lines and (content.startswith("[") or not content.endswith("}")):
-            rest = stream.read(MAX_WHOLE_BYTES)
+            rest = stream.read(formats.MAX_WHOLE_BYTES)
             if stream.read(1):
-                raise UserError(f"{name}: a JSON array is limited to {MAX_WHOLE_BYTES:,} characters. Use JSONL")
+                raise UserError(f"{name}: a JSON array is limited to {formats.MAX_WHOLE_BYTES:,} characters. Use JSONL")
             whole = parse(line + rest, name, number)
             for place, record in enumerate(whole if isinstance(whole, list) else [whole], 1):
                 yield from_record(record, field, f"{name}, record {place}")
@@ -155,20 +154,16 @@ def parse(content: str, name: str, first_line: int) -> Any:
         raise UserError(f"{where}: the JSON is cut off or not valid ({error.msg}, column {error.colno})") from error
 
 
-def read_parquet(source: Source, name: str, field: str | None) -> Iterator[Document]:
-    opened = source if isinstance(source, Path) else pa.BufferReader(source)
-    with pq.ParquetFile(opened, buffer_size=2**20, pre_buffer=False) as table:
-        names = table.schema_arrow.names
-        wanted = {*main_fields(names, field, name), *SIDE_FIELDS}
-        batches = table.iter_batches(256, columns=[column for column in names if column in wanted], use_threads=False)
-        for number, record in enumerate((record for batch in batches for record in batch.to_pylist()), 1):
-            yield from_record(record, field, f"{name}, row {number}")
-
-
 def load_array(source: Source, name: str) -> np.ndarray:
+    if isinstance(source, File) and storage.is_remote(name):
+        if source.size > formats.MAX_WHOLE_BYTES:
+            raise UserError(
+                f"{name}: a .npy file in a store is limited to {formats.MAX_WHOLE_BYTES:,} bytes. Download it"
+            )
+        source = storage.read_whole(name)
     try:
-        if isinstance(source, Path):
-            return np.asarray(np.lib.format.open_memmap(source, "r"))
+        if isinstance(source, File):
+            return np.asarray(np.lib.format.open_memmap(name, "r"))
         return np.lib.format.read_array(io.BytesIO(source), allow_pickle=False)
     except ValueError as error:
         raise UserError(f"{name}: cut off, or not a .npy array of numbers. Pickles are never loaded") from error
@@ -192,42 +187,9 @@ def read_arrays(arrays: dict[str, np.ndarray], field: str | None, name: str) -> 
             yield document
 
 
-class StrictHeader(tarfile.TarInfo):
-    """tarfile takes a missing or damaged header for the end of the archive."""
-
-    @classmethod
-    def fromtarfile(cls, archive: tarfile.TarFile) -> Any:
-        try:
-            return super().fromtarfile(archive)
-        except tarfile.HeaderError as error:
-            if type(error).__name__ == "EOFHeaderError":
-                raise
-            raise tarfile.ReadError(str(error)) from error
-
-
-def read_tar(stream: io.BufferedReader, name: str, field: str | None) -> Iterator[Document]:
-    """WebDataset: neighbouring members whose names agree up to the first dot are one sample."""
-
-    def members(archive: tarfile.TarFile) -> Iterator[tuple[str, str, bytes]]:
-        while member := archive.next():
-            archive.members.clear()  # type: ignore[attr-defined]
-            path = PurePosixPath(member.name)
-            if not member.isfile() or path.name.startswith(".") or format_of(path.name)[0] in (None, "tar"):
-                continue
-            if member.size > MAX_WHOLE_BYTES:
-                raise UserError(f"{name}/{path}: a member is limited to {MAX_WHOLE_BYTES:,} bytes. Unpack the tar")
-            key, _, extension = path.name.partition(".")
-            yield str(path.parent / key), extension, archive.extractfile(member).read()  # type: ignore[union-attr]
-
-    with tarfile.open(fileobj=stream, mode="r|", tarinfo=StrictHeader) as archive:
-        for key, sample in itertools.groupby(members(archive), lambda member: member[0]):
-            yield from read_sample({extension: data for _, extension, data in sample}, f"{name}/{key}", field)
-    while stream.read(2**16):  # a compressed stream is checked at its end
-        pass
-
-
-def read_sample(sample: dict[str, bytes], name: str, field: str | None) -> Iterator[Document]:
+def read_sample(found: tars.Sample, field: str | None) -> Iterator[Document]:
     """What `field` names, else a sample's text, else its tokens, else its records: JSON beside them is metadata."""
+    sample, name = found.members, found.name
     arrays = {
         extension[:-4] or "tokens": load_array(data, f"{name}.{extension}")
         for extension, data in sample.items()
@@ -235,6 +197,8 @@ def read_sample(sample: dict[str, bytes], name: str, field: str | None) -> Itera
     }
     texts = [extension for extension in sample if format_of(f"{name}.{extension}")[0] == "text"]
     records = [extension for extension in sample if format_of(f"{name}.{extension}")[0] not in ("npy", "text")]
+    if found.pickles and not (arrays or texts or (field and records)):
+        raise UserError(f"{name}.{found.pickles[0]}: pickles are never loaded. Store token ids as .npy")
     if field in arrays or (arrays and not texts and not (field and records)):
         yield from read_arrays(arrays, field, name)
         return

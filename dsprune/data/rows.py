@@ -6,6 +6,8 @@ from itertools import accumulate
 
 import numpy as np
 
+from dsprune.data.cache import Cache
+from dsprune.data.in_place import AnyShard
 from dsprune.data.shards import SAMPLE_TOKENS, Shard
 from dsprune.errors import UserError
 
@@ -15,8 +17,8 @@ MAX_CONVERSATIONS = 50_000_000
 class TextRows:
     """Full windows of all the text, joined into a ring. Text shorter than a window makes one short row."""
 
-    def __init__(self, shards: Sequence[Shard], seq_len: int) -> None:
-        self.shards = shards
+    def __init__(self, shards: Sequence[AnyShard], seq_len: int, cache: Cache) -> None:
+        self.shards, self.cache = shards, cache
         self.starts = [0, *accumulate(shard.tokens for shard in shards)]
         self.total = self.starts[-1]
         self.length = min(seq_len, self.total)
@@ -28,12 +30,13 @@ class TextRows:
         pieces, place, wanted = [], turn + number * self.length, self.length + 1
         while wanted:
             place %= self.total
-            shard = bisect_right(self.starts, place) - 1
-            sample, skip = divmod(place - self.starts[shard], SAMPLE_TOKENS)
-            pieces.append(self.shards[shard].sample(sample).ids[skip : skip + wanted])
-            place += len(pieces[-1])
-            wanted -= len(pieces[-1])
-        return np.concatenate(pieces)
+            at = bisect_right(self.starts, place) - 1
+            shard = self.shards[at]
+            sample, skip = divmod(shard.first + place - self.starts[at], SAMPLE_TOKENS)
+            count = min(wanted, SAMPLE_TOKENS - skip, self.starts[at + 1] - place)
+            pieces.append(shard.sample(sample, self.cache).ids[skip : skip + count])
+            place, wanted = place + count, wanted - count
+        return np.concatenate(pieces) if len(pieces) > 1 else pieces[0]
 
 
 class ChatRows:
@@ -48,7 +51,7 @@ class ChatRows:
         lengths = np.zeros(self.total, np.int32)
         self.truncated = 0
         for shard, start in zip(shards, self.starts, strict=False):
-            entries = shard.entries(0, shard.samples)
+            entries = shard.entries()
             answered = entries["prompt"] < seq_len
             lengths[start : start + shard.samples] = np.minimum(entries["tokens"], seq_len) * answered
             self.truncated += int((answered & (entries["tokens"] > seq_len)).sum())

@@ -2,24 +2,28 @@
 
 import hashlib
 import io
-import os
+import struct
 import tarfile
 import zlib
 from dataclasses import dataclass
 from pathlib import Path
+from typing import ClassVar
 
 import numpy as np
 
+from dsprune.data.cache import Cache
 from dsprune.data.documents import Tokens
+from dsprune.data.storage import read_range
 from dsprune.errors import UserError
 
 SAMPLE_TOKENS = 4096  # in every sample of a text shard but its last
 ENTRY = np.dtype([("offset", "<u8"), ("mask_offset", "<u8"), ("tokens", "<u4"), ("prompt", "<u4"), ("crc", "<u4")])
+ONE_ENTRY = struct.Struct("<QQIII")  # the same, and quicker for one
 
 
-@dataclass(frozen=True, slots=True)
+@dataclass(slots=True)
 class Shard:
-    folder: Path
+    folder: str
     name: str
     split: str  # "train" or "held-out"
     kind: str  # "text" or "chat"
@@ -28,47 +32,34 @@ class Shard:
     tokens: int
     bytes: int
     digest: str
+    # Its tokens start with its first sample, and each sample can be read alone. Compare InPlaceShard.
+    first: ClassVar[int] = 0
+    block_tokens: ClassVar[int] = 0
+    block_bytes: ClassVar[int] = 0
 
-    def paths(self) -> tuple[str, str]:
-        tar = f"{self.folder}/{self.name}"
-        return tar, tar.removesuffix("tar") + "idx"
+    @property
+    def location(self) -> str:
+        return f"{self.folder}/{self.name}"
 
-    def check_files(self) -> None:
-        for path, size in zip(self.paths(), (self.bytes, self.samples * ENTRY.itemsize), strict=True):
-            try:
-                found = Path(path).stat().st_size
-            except OSError as error:
-                raise UserError(f"cannot read the shard {path}: {error.strerror}") from error
-            if found != size:
-                raise UserError(f"{path} is cut off or has changed: it has {found:,} bytes, not {size:,}")
+    @property
+    def index(self) -> str:
+        return f"{self.folder}/{self.name[:-3]}idx"
 
-    def entries(self, first: int, count: int) -> np.ndarray:
-        return np.frombuffer(read_range(self.paths()[1], first * ENTRY.itemsize, count * ENTRY.itemsize), ENTRY)
+    def file_sizes(self) -> dict[str, int]:
+        return {self.location: self.bytes, self.index: self.samples * ENTRY.itemsize}
 
-    def sample(self, number: int) -> Tokens:
-        path = self.paths()[0]
-        offset, mask_offset, length, _, crc = self.entries(number, 1)[0].item()
+    def entries(self) -> np.ndarray:
+        return np.frombuffer(read_range(self.index, 0, self.samples * ENTRY.itemsize), ENTRY)
+
+    def sample(self, number: int, cache: Cache | None = None) -> Tokens:
+        path, entry = self.location, read_range(self.index, number * ENTRY.itemsize, ENTRY.itemsize)
+        offset, mask_offset, length, _, crc = ONE_ENTRY.unpack(entry)
         if length <= self.tokens and max(offset, mask_offset) < self.bytes:
             ids = read_range(path, offset, length * np.dtype(self.dtype).itemsize)
             mask = read_range(path, mask_offset, length) if self.kind == "chat" else b""
             if length and zlib.crc32(mask, zlib.crc32(ids)) == crc:
                 return Tokens(np.frombuffer(ids, self.dtype), np.frombuffer(mask, bool) if mask else None)
         raise UserError(f"{path} or its index is damaged: sample {number} fails its checksum. Pack the data again")
-
-
-def read_range(path: str, offset: int, size: int) -> bytes:
-    """No file stays open, so any number of shards costs the same."""
-    try:
-        descriptor = os.open(path, os.O_RDONLY)
-        try:
-            data = os.pread(descriptor, size, offset)
-        finally:
-            os.close(descriptor)
-    except OSError as error:
-        raise UserError(f"cannot read the shard {path}: {error.strerror}") from error
-    if len(data) != size:
-        raise UserError(f"{path} is cut off. Pack the data again")
-    return data
 
 
 class ShardWriter:
@@ -112,7 +103,7 @@ class ShardWriter:
         self.file.close()
         self.path.with_suffix(".idx").write_bytes(np.array(self.entries, ENTRY).tobytes())
         return Shard(
-            folder=self.path.parent,
+            folder=str(self.path.parent),
             name=self.path.name,
             split=self.split,
             kind=self.kind,

@@ -24,3 +24,12 @@ def shuffled(place: int, size: int, key: int) -> int:
         place = left << bits | right
         if place < size:
             return place
+
+
+def shuffled_nearby(place: int, size: int, key: int, run: int, runs_at_once: int) -> int:
+    """Like `shuffled`, but runs of `run` neighbours are shuffled first, and then the items of a few runs at a time."""
+    window, within = divmod(place, run * runs_at_once)
+    first = place - within
+    slot = first + shuffled(within, min(run * runs_at_once, size - first), keyed(key, window))
+    number, within = divmod(slot, run)
+    return slot if number == size // run else shuffled(number, size // run, key) * run + within

@@ -6,11 +6,17 @@ from dataclasses import dataclass
 import numpy as np
 import torch
 
+from dsprune.data.background import each
+from dsprune.data.cache import Cache
 from dsprune.data.documents import IGNORED
+from dsprune.data.in_place import CACHE_BYTES, AnyShard, runs_at_once
 from dsprune.data.rows import ChatRows, TextRows
 from dsprune.data.shards import Shard
-from dsprune.data.shuffle import keyed, shuffled
+from dsprune.data.shuffle import keyed, shuffled, shuffled_nearby
+from dsprune.data.storage import is_remote
 from dsprune.errors import UserError
+
+FEW_RUNS = 8
 
 
 @dataclass(frozen=True)
@@ -35,12 +41,20 @@ class Batch:
 
 
 class Stream:
-    def __init__(self, shards: Sequence[Shard], seq_len: int, seed: int, notes: Sequence[str] = ()) -> None:
+    """Each epoch is a new order of all rows. Where tokens come in large blocks, it stays in a few blocks at a time."""
+
+    def __init__(self, shards: Sequence[AnyShard], seq_len: int, seed: int, *, memory: int = CACHE_BYTES) -> None:
         if seq_len < 2:
             raise UserError(f"--seq-len must be at least 2, not {seq_len}")
         self.seq_len, self.seed = seq_len, seed
-        self.text = TextRows([shard for shard in shards if shard.kind == "text"], seq_len)
-        self.chat = ChatRows([shard for shard in shards if shard.kind == "chat"], seq_len)
+        self.remote = any(is_remote(shard.location) for shard in shards)
+        largest = max(shard.block_bytes for shard in shards)
+        self.runs_at_once = runs_at_once(largest, memory)
+        usual = sum(shard.block_tokens * shard.tokens for shard in shards) // sum(shard.tokens for shard in shards)
+        self.run = usual // seq_len
+        cache = Cache(3 * largest * self.runs_at_once)  # a run may reach into a block at each end
+        self.text = TextRows([shard for shard in shards if shard.kind == "text"], seq_len, cache)
+        self.chat = ChatRows([shard for shard in shards if isinstance(shard, Shard) and shard.kind == "chat"], seq_len)
         self.rows_per_epoch = self.text.count + self.chat.count
         self.tokens_per_epoch = self.text.tokens + self.chat.tokens
         if not self.rows_per_epoch:
@@ -48,7 +62,12 @@ class Stream:
                 f"no {'training' if shards[0].split == 'train' else 'held-out'} conversation reaches a response "
                 f"within its first {seq_len:,} tokens. Raise --seq-len"
             )
-        self.notes = list(notes)
+        self.notes: list[str] = []
+        if self.runs_at_once < FEW_RUNS and self.rows_per_epoch > self.run * self.runs_at_once:
+            self.notes.append(
+                f"the data has row groups or samples of {largest >> 20:,} MiB, so a batch draws on only "
+                f"{self.runs_at_once} places in it. Pack it unless its documents are in random order"
+            )
         for count, fate in (
             (self.chat.truncated, f"truncated to {seq_len:,} tokens"),
             (self.chat.dropped, f"dropped, having no response in their first {seq_len:,} tokens"),
@@ -66,14 +85,12 @@ class Stream:
         ids, labels = np.zeros(shape, np.int64), np.full(shape, IGNORED, np.int64)
         positions = np.tile(np.arange(self.seq_len, dtype=np.int64), (len(rows), 1))
         lengths = np.zeros(len(rows), np.int64)
-        for at, row in enumerate(rows):
-            if row < 0:
-                raise ValueError(f"row {row} is negative")
-            epoch, place = divmod(int(row), self.rows_per_epoch)
-            number = shuffled(place, self.rows_per_epoch, keyed("order", self.seed, epoch))
+        epochs = {epoch: self._keys(epoch) for epoch in {row // self.rows_per_epoch for row in rows}}
+
+        def fill(task: tuple[int, int, int]) -> None:
+            turn, number, at = task
             if number < self.text.count:
-                # Later epochs cut the text at other places, so the part-window that is left over changes too.
-                window = self.text.row(number, keyed("turn", self.seed, epoch) if epoch else 0)
+                window = self.text.row(number, turn)
                 stop = len(window) - 1
                 ids[at, :stop], labels[at, :stop] = window[:-1], window[1:]
             else:
@@ -84,4 +101,22 @@ class Stream:
                     np.copyto(labels[at, start : stop - 1], tokens[1:], where=responses[1:])
                     positions[at, start:] = np.arange(self.seq_len - start)
             lengths[at] = stop
+
+        tasks = []
+        for at, row in enumerate(rows):
+            epoch, place = divmod(int(row), self.rows_per_epoch)
+            order, turn = epochs[epoch]
+            tasks.append((turn, self._number(place, order), at))
+        each(fill, sorted(tasks), remote=self.remote)  # rows of one block come together
         return Batch(*map(torch.from_numpy, (ids, positions, labels != IGNORED, labels, lengths)))
+
+    def _keys(self, epoch: int) -> tuple[int, int]:
+        """Later epochs cut the text at other places, so the part-window that is left over changes too."""
+        if epoch < 0:
+            raise ValueError("a row's number is negative")
+        return keyed("order", self.seed, epoch), keyed("turn", self.seed, epoch) if epoch else 0
+
+    def _number(self, place: int, key: int) -> int:
+        if self.run > 1:
+            return shuffled_nearby(place, self.rows_per_epoch, key, self.run, self.runs_at_once)
+        return shuffled(place, self.rows_per_epoch, key)

@@ -113,7 +113,7 @@ def test_nothing_is_overwritten(tmp_path):
 
 
 def test_a_small_budget_reads_a_share_of_every_file(tmp_path, monkeypatch):
-    monkeypatch.setattr("dsprune.data.corpus.MIN_TOKENS_READ", 0)
+    monkeypatch.setattr("dsprune.data.preparing.MIN_TOKENS_READ", 0)
     sizes = {"a": 1000, "b": 3000}
     files = {f"{name}.jsonl": texts(f"{name}{at:039}" for at in range(size)) for name, size in sizes.items()}
     data = corpus(tmp_path, files, tokens=1000)

@@ -8,7 +8,8 @@ import pyarrow as pa
 import pyarrow.parquet as pq
 import pytest
 
-from dsprune.data import Corpus, check_sources, prepare, readers
+from dsprune.data import Corpus, check_sources, formats, pack, prepare, readers
+from dsprune.data.sources import find
 from dsprune.errors import UserError
 from tests import tiny
 from tests.data.helpers import TEXT, corpus, jsonl, npy, stored_documents, stored_text, tar, texts, turns, write
@@ -55,7 +56,7 @@ FORMS = {
 
 @pytest.mark.parametrize("name", FORMS)
 def test_every_form_gives_the_same_documents(tmp_path, name):
-    corpus(tmp_path, {name: FORMS[name]})
+    pack(write(tmp_path, {name: FORMS[name]}), TEXT, tmp_path / "corpus")
     assert sorted(stored_documents(tmp_path / "corpus")) == sorted(LINES)
 
 
@@ -87,9 +88,9 @@ def test_one_text_file_stays_in_order_around_its_held_out_passage(tmp_path, join
 
 
 def test_a_text_file_is_not_held_in_memory(tmp_path):
-    write(tmp_path, {"one-line.txt": b"word " * 2_000_000})
+    files = find(write(tmp_path, {"one-line.txt": b"word " * 2_000_000})).files
     tracemalloc.start()
-    size = sum(len(passage.text) for passage in readers.read_files([tmp_path / "one-line.txt"], None, [], None))
+    size = sum(len(passage.text) for passage in readers.read_files(files, None, [], None))
     _, peak = tracemalloc.get_traced_memory()
     tracemalloc.stop()
     assert size == 10_000_000
@@ -161,6 +162,8 @@ BAD = {
     "shifted.jsonl": (jsonl([{"input_ids": [5, 6], "labels": [6, -100]}]), "unshifted"),
     "pickle.npy": (npy([{}]), "Pickles are never loaded"),
     "pickle.tar": (tar({"0.npy": npy([{}])}), "0.npy.*Pickles are never loaded"),
+    "torch.tar": (tar({"0.pth": b"never read", "0.json": b"{}"}), "0.pth: pickles are never loaded"),
+    "joined.tar": (FORMS["text.tar"] * 2, "several tars joined"),
     "role.jsonl": (jsonl([{"messages": [{"role": "cat", "content": "a"}]}]), "message 1: unknown role 'cat'"),
     "keys.jsonl": (jsonl([{"messages": [{"role": "user", "body": "a"}]}]), "with a value are .*'body'"),
     "null.jsonl": (jsonl([{"messages": turns("a", None)}]), "message 2: expected 'role' and 'content'"),
@@ -184,6 +187,6 @@ def test_bad_input_is_named_and_leaves_nothing(tmp_path, name):
     [("MAX_LINE_CHARACTERS", "clean.jsonl"), ("MAX_WHOLE_BYTES", "array.json"), ("MAX_WHOLE_BYTES", "text.tar")],
 )
 def test_limits_of_size(tmp_path, monkeypatch, limit, name):
-    monkeypatch.setattr(readers, limit, 50)
+    monkeypatch.setattr(readers if limit == "MAX_LINE_CHARACTERS" else formats, limit, 50)
     with pytest.raises(UserError, match="limited to 50"):
         corpus(tmp_path, {name: FORMS[name]})
