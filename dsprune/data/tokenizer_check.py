@@ -1,8 +1,8 @@
 """Telling token ids that another tokenizer made, even when all of them are in range."""
 
-from collections import Counter
 from collections.abc import Iterable, Iterator
-from itertools import groupby
+from functools import cache
+from itertools import groupby, pairwise
 
 from dsprune.data.documents import Document, Tokens
 from dsprune.data.encoding import TextEncoder
@@ -10,10 +10,9 @@ from dsprune.errors import UserError
 
 SAMPLE_TOKENS = 2**13
 MAX_DOCUMENTS = 64
-MIN_TOKENS, MIN_DOCUMENTS = 256, 16  # less proves nothing
-PASSAGE_TOKENS = 256
+MIN_CHANGED, MIN_DOCUMENTS = 16, 16  # less proves nothing
 EDGE_TOKENS = 2  # a passage may begin or end inside a word or a character
-MAX_CHANGED = 0.05
+MAX_CHANGED = 0.025  # right ids give up to 0.3%, even as a model sampled them
 
 
 def check_ids(documents: Iterable[Document], name: str, encoder: TextEncoder) -> None:
@@ -49,24 +48,26 @@ def foreign_ending(sample: list[Tokens], encoder: TextEncoder) -> str | None:
 
 
 def foreign_spelling(sample: list[Tokens], encoder: TextEncoder) -> str | None:
-    """A tokenizer cuts its own text the same way again. Other ids decode to fragments, which it joins differently."""
-    changed = total = 0
+    """A tokenizer cuts its own text the same way again. Other ids decode to fragments, which it joins differently.
+
+    Each pair of neighbours counts once, so the joints of a template that was tokenized in parts weigh little.
+    """
+    pairs: set[tuple[int, int]] = set()
+    changed: set[tuple[int, int]] = set()
     for passage in passages(sample, encoder):
-        again = encoder.ids(encoder.backend.decode(passage))
-        changed += max(0, (Counter(passage) - Counter(again)).total() - EDGE_TOKENS)
-        total += len(passage)
-        if total >= SAMPLE_TOKENS:
-            break
-    if total < MIN_TOKENS or changed <= MAX_CHANGED * total:
+        inner = set(pairwise(passage[EDGE_TOKENS:-EDGE_TOKENS]))
+        pairs |= inner
+        changed |= inner - set(pairwise(encoder.ids(encoder.backend.decode(passage))))
+    if len(changed) < MIN_CHANGED or len(changed) <= MAX_CHANGED * len(pairs):
         return None
     start = encoder.backend.decode(sample[0].ids[:16].tolist())
-    return f"{changed / total:.0%} of them change when decoded and encoded again, and they read {start!r}"
+    return f"{len(changed) / len(pairs):.1%} of their pairs change when decoded and encoded again. They read {start!r}"
 
 
 def passages(sample: list[Tokens], encoder: TextEncoder) -> Iterator[list[int]]:
-    """An equal share of each document, cut at added tokens, around which text is encoded separately."""
-    share = max(PASSAGE_TOKENS, SAMPLE_TOKENS // len(sample))
+    """An equal share of each document, cut where parts may have been joined: at added tokens and at blanks."""
+    is_joint = cache(lambda token: token in encoder.added or not encoder.backend.decode([token]).strip())
     for document in sample:
-        for added, ids in groupby(document.ids[:share].tolist(), encoder.added.__contains__):
-            if not added:
+        for joint, ids in groupby(document.ids[: SAMPLE_TOKENS // len(sample)].tolist(), is_joint):
+            if not joint:
                 yield list(ids)

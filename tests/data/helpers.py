@@ -2,9 +2,12 @@
 
 import io
 import json
+import struct
 import tarfile
 
 import numpy as np
+import pyarrow as pa
+import pyarrow.parquet as pq
 
 from dsprune.data import Corpus, prepare
 from tests import tiny
@@ -43,6 +46,43 @@ def tar(members):
             header.size = len(data)
             archive.addfile(header, io.BytesIO(data))
     return content.getvalue()
+
+
+def parquet(group_rows=7, **columns):
+    content = io.BytesIO()
+    pq.write_table(pa.table(columns), content, row_group_size=group_rows, compression="none")
+    return content.getvalue()
+
+
+def megatron(prefix, documents):
+    """test_in_place.py compares these bytes with Megatron's own."""
+    lengths = np.array([len(ids) for ids in documents], "<i4")
+    offsets = 2 * (np.cumsum(lengths, dtype="<i8") - lengths)
+    header = b"MMIDIDX\0\0" + struct.pack("<QBQQ", 1, 8, len(lengths), len(lengths) + 1)
+    index = header + lengths.tobytes() + offsets.tobytes() + np.arange(len(lengths) + 1, dtype="<i8").tobytes()
+    return {f"{prefix}.bin": np.concatenate(documents).astype("<u2").tobytes(), f"{prefix}.idx": index}
+
+
+def in_every_layout(lines):
+    """The same documents, as the files of each kind that can be used in place."""
+    ids = [TEXT.encode(line) for line in lines]
+    return {
+        "megatron": megatron("a", [[*each, TEXT.eos_token_id] for each in ids]),
+        "parquet ids": {"a.parquet": parquet(50, input_ids=ids)},
+        "parquet text": {"a.parquet": parquet(50, text=lines)},
+        "tar ids": {"a.tar": tar({f"{'d' * 120}/{at}.npy": npy(each) for at, each in enumerate(ids)})},
+        "tar text": {"a.tar": tar({f"{at}.txt": line.encode() for at, line in enumerate(lines)})},
+    }
+
+
+def use(*sources, run, tokenizer=CHAT, weights=None, tokens=100):
+    prepare(list(map(str, sources)), tokenizer, run, field=None, tokens=tokens, weights=weights)
+    return Corpus(run)
+
+
+def epoch(data, seq_len=64):
+    stream = data.stream(seq_len, 0)
+    return stream.read(range(stream.rows_per_epoch)).input_ids.tolist()
 
 
 def write(folder, files):

@@ -4,10 +4,10 @@ import tarfile
 
 import pytest
 
-from dsprune.data import Corpus, check_sources, inspect, pack, packing, prepare
+from dsprune.data import check_sources, inspect, pack, packing
 from dsprune.errors import UserError
 from tests import tiny
-from tests.data.helpers import CHAT, TEXT, chats, corpus, stored_documents, texts, write
+from tests.data.helpers import CHAT, TEXT, chats, corpus, stored_documents, texts, use, write
 
 LINES = tiny.sentences(300)
 MIXED = texts(LINES) + chats((line[:9], line[9:]) for line in LINES[:50])
@@ -18,11 +18,6 @@ def packed(tmp_path, monkeypatch):
     monkeypatch.setattr(packing, "SHARD_TOKENS", 8192)
     pack(write(tmp_path, {"a.jsonl": MIXED}), CHAT, tmp_path / "packed")
     return tmp_path / "packed"
-
-
-def use(*sources, tokenizer=CHAT, run):
-    prepare(list(map(str, sources)), tokenizer, run, field=None, tokens=100)
-    return Corpus(run)
 
 
 def test_shards_are_webdataset_tars(packed):

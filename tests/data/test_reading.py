@@ -1,28 +1,32 @@
 import gzip
-import io
 import json
 import tracemalloc
 
 import numpy as np
 import pyarrow as pa
-import pyarrow.parquet as pq
 import pytest
 
 from dsprune.data import Corpus, check_sources, formats, pack, prepare, readers
 from dsprune.data.sources import find
 from dsprune.errors import UserError
 from tests import tiny
-from tests.data.helpers import TEXT, corpus, jsonl, npy, stored_documents, stored_text, tar, texts, turns, write
+from tests.data.helpers import (
+    TEXT,
+    corpus,
+    jsonl,
+    npy,
+    parquet,
+    stored_documents,
+    stored_text,
+    tar,
+    texts,
+    turns,
+    write,
+)
 
 LINES = tiny.sentences(30)
 IDS = [TEXT.encode(line) for line in LINES]
 CLEAN = texts(LINES)
-
-
-def parquet(**columns):
-    content = io.BytesIO()
-    pq.write_table(pa.table(columns), content, row_group_size=7)
-    return content.getvalue()
 
 
 def zstd(content):
@@ -98,7 +102,7 @@ def test_a_text_file_is_not_held_in_memory(tmp_path):
 
 
 def test_long_and_two_dimensional_token_arrays(tmp_path):
-    long = np.random.default_rng(0).integers(4, 100, 100_000)
+    long = np.random.default_rng(0).integers(4, 98, 100_000)
     flat = corpus(tmp_path / "flat", {"a.npy": npy(long)})
     assert 96_000 < flat.stream(100, 0).tokens_per_epoch < 98_000
     corpus(tmp_path / "rows", {"a.npy": npy([TEXT.encode(word) for word in ("abc", "def", "ghi")])})
