@@ -98,7 +98,7 @@ def contents(folder: File, notes: list[str]) -> list[File]:
         names = {entry.name for entry in entries}
         for entry in entries:
             stem, suffix = splitext(entry.name)
-            if entry.name.startswith(".") or stem.lower() in ABOUT_THE_DATA:
+            if stem.lower() in ABOUT_THE_DATA:
                 continue
             if entry.is_folder:
                 yield from walk(entry)

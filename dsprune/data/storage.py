@@ -102,9 +102,13 @@ def existing(location: str) -> File:
 
 
 def listing(folder: str) -> list[File]:
+    """Without hidden files."""
+    if not is_remote(folder):  # fsspec's would pass over a dead link in silence
+        return [existing(f"{folder}/{path.name}") for path in sorted(Path(folder).iterdir()) if path.name[0] != "."]
     entries = {entry["name"].rstrip("/"): entry for entry in filesystem(folder).ls(folder, detail=True)}
     entries.pop(filesystem(folder)._strip_protocol(folder), None)  # a store may keep a marker for the folder itself
-    return [_described(f"{folder}/{name.rpartition('/')[2]}", entries[name]) for name in sorted(entries)]
+    files = (_described(f"{folder}/{name.rpartition('/')[2]}", entries[name]) for name in sorted(entries))
+    return [file for file in files if file.name[0] != "."]
 
 
 def matching(pattern: str) -> list[File]:

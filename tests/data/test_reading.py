@@ -194,3 +194,14 @@ def test_limits_of_size(tmp_path, monkeypatch, limit, name):
     monkeypatch.setattr(readers if limit == "MAX_LINE_CHARACTERS" else formats, limit, 50)
     with pytest.raises(UserError, match="limited to 50"):
         corpus(tmp_path, {name: FORMS[name]})
+
+
+def test_links_in_a_folder_are_followed_and_a_dead_one_is_named(tmp_path):
+    write(tmp_path, {"blob": texts(LINES[:9]), "far/b.jsonl": texts(LINES[9:]), "in/README.md": b"About"})
+    for name, target in ("a.jsonl", "blob"), ("more", "far"), (".#lock", "gone"):
+        (tmp_path / "in" / name).symlink_to(tmp_path / target)
+    pack([str(tmp_path / "in")], TEXT, tmp_path / "packed")
+    assert sorted(stored_documents(tmp_path / "packed")) == sorted(LINES)
+    (tmp_path / "blob").unlink()
+    with pytest.raises(UserError, match=r"a\.jsonl: no such file"):
+        check_sources([str(tmp_path / "in")])
