@@ -4,8 +4,8 @@
 
 Some shards of a million tokens are packed from made-up text. The large folder lists 100,000 shards, each a hard link
 of its own to one of them, so every name is parsed, looked up and opened as in a real folder. Their contents come from
-the page cache: the figures are the loader's, not the disk's. Starting and resuming are timed in new processes, after
-the imports.
+the page cache: the figures are the loader's, not the disk's. An index lists the same files in place.
+Starting and resuming are timed in new processes, after the imports.
 """
 
 import argparse
@@ -31,6 +31,7 @@ WORDS = 100_000  # more than 65,536, so tokens take four bytes, as with most cur
 SHARD_TOKENS, REAL_SHARDS, SHARDS = 10**6, 32, 100_000
 BATCH_TOKENS = 2**17  # one rank's part of a step
 FIRST_BATCH_TOKENS = 2**22  # a whole step
+FAR_ROW = 48_000_000
 
 
 def make_tokenizer() -> PreTrainedTokenizerFast:
@@ -48,30 +49,50 @@ def make_folders(scratch: Path) -> None:
     full = [shard for shard in index["shards"] if shard["split"] == "train"][:REAL_SHARDS]
     originals = [full[number % REAL_SHARDS] for number in range(SHARDS)]
     originals += [shard for shard in index["shards"] if shard["split"] != "train"]
-    (scratch / "large").mkdir()
+    (scratch / "packed").mkdir()
     index["shards"] = []
     for number, shard in enumerate(originals):
         name = f"{shard['split']}-text-{number:06}.tar"
         for suffix in ".tar", ".idx":
             os.link(
-                (scratch / "real" / shard["name"]).with_suffix(suffix), (scratch / "large" / name).with_suffix(suffix)
+                (scratch / "real" / shard["name"]).with_suffix(suffix), (scratch / "packed" / name).with_suffix(suffix)
             )
         index["shards"].append(shard | {"name": name, "digest": hashlib.sha256(name.encode()).hexdigest()})
-    (scratch / "large" / INDEX).write_text(json.dumps(index, indent=2))
+    (scratch / "packed" / INDEX).write_text(json.dumps(index, indent=2))
 
 
-def opened(scratch: Path, seq_len: int) -> data.Mixture:
-    return data.Mixture(data.Corpus(scratch / "run"), None, 0, seq_len, seed=0)
+def make_index(scratch: Path) -> None:
+    """Really indexes the distinct shards. Their other names share those entries."""
+    shards = json.loads((scratch / "packed" / INDEX).read_bytes())["shards"][:SHARDS]
+    (scratch / "tars").mkdir()
+    for shard in shards[:REAL_SHARDS]:
+        os.link(scratch / "packed" / shard["name"], scratch / "tars" / shard["name"])
+    data.index([str(scratch / "tars")], make_tokenizer(), scratch / "index")
+    index = json.loads((scratch / "index" / INDEX).read_bytes())
+    starts = [piece for piece in index["shards"] if not piece["first"]]
+    index["shards"] = [piece for piece in index["shards"] if piece["split"] != "train"]
+    for number, shard in enumerate(shards):
+        own = {
+            "location": str(scratch / "packed" / shard["name"]),
+            "tokens": shard["tokens"],
+            "digest": shard["digest"],
+        }
+        index["shards"].append(starts[number % REAL_SHARDS] | own | {"split": "train"})
+    (scratch / "index" / INDEX).write_text(json.dumps(index, indent=2))
 
 
-def seconds_to_first_batch(scratch: Path, row: int) -> float:
+def opened(scratch: Path, seq_len: int, kind: str = "packed") -> data.Mixture:
+    return data.Mixture(data.Corpus(scratch / f"run-{kind}"), None, 0, seq_len, seed=0)
+
+
+def seconds_to_first_batch(scratch: Path, kind: str, row: int) -> float:
     """What a run does, in its order. The first call prepares the run's folder, and later ones find it."""
-    tokenizer, sources = make_tokenizer(), [str(scratch / "large")]
+    tokenizer, sources = make_tokenizer(), [str(scratch / kind)]
     started = time.perf_counter()
     if not row:
         data.check_sources(sources)
-    data.prepare(sources, tokenizer, scratch / "run", field=None, tokens=10**11)
-    mixture = opened(scratch, 2048)
+    data.prepare(sources, tokenizer, scratch / f"run-{kind}", field=None, tokens=10**11)
+    mixture = opened(scratch, 2048, kind)
     mixture.held_out(2**16)
     mixture.read(range(row, row + FIRST_BATCH_TOKENS // 2048))
     return time.perf_counter() - started
@@ -107,19 +128,24 @@ def main() -> None:
     with tempfile.TemporaryDirectory(dir=parser.parse_args().folder) as folder:
         scratch = Path(folder)
         make_folders(scratch)
+        make_index(scratch)
+        print(f"seconds to the held-out rows and a first batch of {FIRST_BATCH_TOKENS:,} tokens:")
         context = multiprocessing.get_context("spawn")
         with ProcessPoolExecutor(1, context, torch.set_num_threads, (1,), max_tasks_per_child=1) as fresh:
-            start, resume = (fresh.submit(seconds_to_first_batch, scratch, row).result() for row in (0, 48_000_000))
-        shards = [shard for shard in data.Corpus(scratch / "run").shards if shard.split == "train"]
-        print(f"{sum(shard.tokens for shard in shards):,} tokens in {len(shards):,} shards")
-        print(f"start, to a first batch of {FIRST_BATCH_TOKENS:,} tokens: {start:.2f} s")
-        print(f"resume at row 48,000,000, likewise: {resume:.2f} s")
+            for kind in "packed", "index":
+                start, resume = (
+                    fresh.submit(seconds_to_first_batch, scratch, kind, row).result() for row in (0, FAR_ROW)
+                )
+                shards = [shard for shard in data.Corpus(scratch / f"run-{kind}").shards if shard.split == "train"]
+                size = f"{sum(shard.tokens for shard in shards):,} tokens in {len(shards):,} shards"
+                print(f"  {kind}, {size}: start {start:.2f}, resume at row {FAR_ROW:,} {resume:.2f}")
+        print("reading the packed shards on one core:")
         torch.set_num_threads(1)
         for seq_len, tokens in (256, 2**25), (2048, 2**27):
             clock, cpu = tokens_per_second(scratch, seq_len, tokens)
-            print(f"rows of {seq_len:,}: {clock / 1e6:.1f}M tokens/s ({cpu / 1e6:.1f}M a second of CPU)")
+            print(f"  rows of {seq_len:,}: {clock / 1e6:.1f}M tokens/s ({cpu / 1e6:.1f}M a second of CPU)")
         for tokens, resident, descriptors in footprints(scratch, 2**27, looks=5):
-            print(f"after {tokens:,} tokens: {resident:.1f} MiB resident, {descriptors} open files")
+            print(f"  after {tokens:,} tokens: {resident:.1f} MiB resident, {descriptors} open files")
 
 
 if __name__ == "__main__":
