@@ -4,10 +4,10 @@ import tarfile
 
 import pytest
 
-from dsprune.data import Corpus, check_sources, inspect, pack, packing, prepare
+from dsprune.data import check_sources, inspect, pack, packing
 from dsprune.errors import UserError
 from tests import tiny
-from tests.data.helpers import CHAT, TEXT, chats, corpus, stored_documents, texts, write
+from tests.data.helpers import CHAT, TEXT, chats, corpus, stored_documents, texts, use, write
 
 LINES = tiny.sentences(300)
 MIXED = texts(LINES) + chats((line[:9], line[9:]) for line in LINES[:50])
@@ -18,11 +18,6 @@ def packed(tmp_path, monkeypatch):
     monkeypatch.setattr(packing, "SHARD_TOKENS", 8192)
     pack(write(tmp_path, {"a.jsonl": MIXED}), CHAT, tmp_path / "packed")
     return tmp_path / "packed"
-
-
-def use(*sources, tokenizer=CHAT, run):
-    prepare(list(map(str, sources)), tokenizer, run, field=None, tokens=100)
-    return Corpus(run)
 
 
 def test_shards_are_webdataset_tars(packed):
@@ -113,7 +108,7 @@ def test_nothing_is_overwritten(tmp_path):
 
 
 def test_a_small_budget_reads_a_share_of_every_file(tmp_path, monkeypatch):
-    monkeypatch.setattr("dsprune.data.corpus.MIN_TOKENS_READ", 0)
+    monkeypatch.setattr("dsprune.data.preparing.MIN_TOKENS_READ", 0)
     sizes = {"a": 1000, "b": 3000}
     files = {f"{name}.jsonl": texts(f"{name}{at:039}" for at in range(size)) for name, size in sizes.items()}
     data = corpus(tmp_path, files, tokens=1000)

@@ -1,27 +1,32 @@
 import gzip
-import io
 import json
 import tracemalloc
 
 import numpy as np
 import pyarrow as pa
-import pyarrow.parquet as pq
 import pytest
 
-from dsprune.data import Corpus, check_sources, prepare, readers
+from dsprune.data import Corpus, check_sources, formats, pack, prepare, readers
+from dsprune.data.sources import find
 from dsprune.errors import UserError
 from tests import tiny
-from tests.data.helpers import TEXT, corpus, jsonl, npy, stored_documents, stored_text, tar, texts, turns, write
+from tests.data.helpers import (
+    TEXT,
+    corpus,
+    jsonl,
+    npy,
+    parquet,
+    stored_documents,
+    stored_text,
+    tar,
+    texts,
+    turns,
+    write,
+)
 
 LINES = tiny.sentences(30)
 IDS = [TEXT.encode(line) for line in LINES]
 CLEAN = texts(LINES)
-
-
-def parquet(**columns):
-    content = io.BytesIO()
-    pq.write_table(pa.table(columns), content, row_group_size=7)
-    return content.getvalue()
 
 
 def zstd(content):
@@ -55,7 +60,7 @@ FORMS = {
 
 @pytest.mark.parametrize("name", FORMS)
 def test_every_form_gives_the_same_documents(tmp_path, name):
-    corpus(tmp_path, {name: FORMS[name]})
+    pack(write(tmp_path, {name: FORMS[name]}), TEXT, tmp_path / "corpus")
     assert sorted(stored_documents(tmp_path / "corpus")) == sorted(LINES)
 
 
@@ -87,9 +92,9 @@ def test_one_text_file_stays_in_order_around_its_held_out_passage(tmp_path, join
 
 
 def test_a_text_file_is_not_held_in_memory(tmp_path):
-    write(tmp_path, {"one-line.txt": b"word " * 2_000_000})
+    files = find(write(tmp_path, {"one-line.txt": b"word " * 2_000_000})).files
     tracemalloc.start()
-    size = sum(len(passage.text) for passage in readers.read_files([tmp_path / "one-line.txt"], None, [], None))
+    size = sum(len(passage.text) for passage in readers.read_files(files, None, [], None))
     _, peak = tracemalloc.get_traced_memory()
     tracemalloc.stop()
     assert size == 10_000_000
@@ -97,7 +102,7 @@ def test_a_text_file_is_not_held_in_memory(tmp_path):
 
 
 def test_long_and_two_dimensional_token_arrays(tmp_path):
-    long = np.random.default_rng(0).integers(4, 100, 100_000)
+    long = np.random.default_rng(0).integers(4, 98, 100_000)
     flat = corpus(tmp_path / "flat", {"a.npy": npy(long)})
     assert 96_000 < flat.stream(100, 0).tokens_per_epoch < 98_000
     corpus(tmp_path / "rows", {"a.npy": npy([TEXT.encode(word) for word in ("abc", "def", "ghi")])})
@@ -161,6 +166,8 @@ BAD = {
     "shifted.jsonl": (jsonl([{"input_ids": [5, 6], "labels": [6, -100]}]), "unshifted"),
     "pickle.npy": (npy([{}]), "Pickles are never loaded"),
     "pickle.tar": (tar({"0.npy": npy([{}])}), "0.npy.*Pickles are never loaded"),
+    "torch.tar": (tar({"0.pth": b"never read", "0.json": b"{}"}), "0.pth: pickles are never loaded"),
+    "joined.tar": (FORMS["text.tar"] * 2, "several tars joined"),
     "role.jsonl": (jsonl([{"messages": [{"role": "cat", "content": "a"}]}]), "message 1: unknown role 'cat'"),
     "keys.jsonl": (jsonl([{"messages": [{"role": "user", "body": "a"}]}]), "with a value are .*'body'"),
     "null.jsonl": (jsonl([{"messages": turns("a", None)}]), "message 2: expected 'role' and 'content'"),
@@ -184,6 +191,17 @@ def test_bad_input_is_named_and_leaves_nothing(tmp_path, name):
     [("MAX_LINE_CHARACTERS", "clean.jsonl"), ("MAX_WHOLE_BYTES", "array.json"), ("MAX_WHOLE_BYTES", "text.tar")],
 )
 def test_limits_of_size(tmp_path, monkeypatch, limit, name):
-    monkeypatch.setattr(readers, limit, 50)
+    monkeypatch.setattr(readers if limit == "MAX_LINE_CHARACTERS" else formats, limit, 50)
     with pytest.raises(UserError, match="limited to 50"):
         corpus(tmp_path, {name: FORMS[name]})
+
+
+def test_links_in_a_folder_are_followed_and_a_dead_one_is_named(tmp_path):
+    write(tmp_path, {"blob": texts(LINES[:9]), "far/b.jsonl": texts(LINES[9:]), "in/README.md": b"About"})
+    for name, target in ("a.jsonl", "blob"), ("more", "far"), (".#lock", "gone"):
+        (tmp_path / "in" / name).symlink_to(tmp_path / target)
+    pack([str(tmp_path / "in")], TEXT, tmp_path / "packed")
+    assert sorted(stored_documents(tmp_path / "packed")) == sorted(LINES)
+    (tmp_path / "blob").unlink()
+    with pytest.raises(UserError, match=r"a\.jsonl: no such file"):
+        check_sources([str(tmp_path / "in")])
