@@ -9,6 +9,7 @@ import time
 import traceback
 import warnings
 from collections.abc import Sequence
+from functools import partial
 from pathlib import Path
 from typing import Any
 
@@ -19,7 +20,7 @@ from dsprune.errors import LostRank, UserError, blaming
 from dsprune.forking import settings_from
 from dsprune.gpus import GPUS
 
-_LISTS = ("data", "milestones")
+_LISTS = ("data", "data_weights", "milestones")
 FLAGS = [key for key in schema() if "." not in key and key not in ("model", "align")]
 
 
@@ -93,15 +94,20 @@ def _parser() -> argparse.ArgumentParser:
     evaluate.add_argument("--json", action="store_true", help="Print JSON instead of a table.")
     evaluate.set_defaults(command=_evaluate)
 
-    data = commands.add_parser("data", help="pack or inspect data").add_subparsers(required=True, metavar="COMMAND")
+    data = commands.add_parser("data", help="pack, index or inspect data").add_subparsers(
+        required=True, metavar="COMMAND"
+    )
     pack = data.add_parser("pack", help="tokenize files into indexed shards")
-    pack.add_argument("--out", type=Path, required=True)
-    pack.add_argument("--workers", type=_count, help="By default, one a core.")
+    index = data.add_parser("index", help="index Megatron, Parquet or WebDataset files, to use them in place")
+    for command in pack, index:
+        command.add_argument("--out", type=Path, required=True)
+        command.add_argument("--workers", type=_count, help="By default, one a core.")
+        command.add_argument("--trust-ids", action="store_true", help="Do not test for another tokenizer's ids.")
     inspect = data.add_parser("inspect", help="show what is in files or shards, with the loss mask")
     inspect.add_argument("--samples", type=_count, default=3)
-    for command, action in (pack, _pack), (inspect, _inspect):
+    for command, action in (pack, partial(_build, "pack")), (index, partial(_build, "index")), (inspect, _inspect):
         command.add_argument("sources", nargs="+", metavar="FILE")
-        command.add_argument("--tokenizer", metavar="MODEL", required=command is pack)
+        command.add_argument("--tokenizer", metavar="MODEL", required=command is not inspect)
         command.add_argument("--field", help=fields["field"].description)
         command.set_defaults(command=action)
     return parser
@@ -142,13 +148,14 @@ def _evaluate(options: argparse.Namespace) -> None:
     print(json.dumps(result) if options.json else describe(result))
 
 
-def _pack(options: argparse.Namespace) -> None:
-    from dsprune.data import check_sources, pack
+def _build(how: str, options: argparse.Namespace) -> None:
+    from dsprune import data
     from dsprune.models.folder import open_tokenizer
 
-    check_sources(options.sources)
+    data.check_sources(options.sources)
     tokenizer = open_tokenizer(options.tokenizer)
-    print(pack(options.sources, tokenizer, options.out, field=options.field, workers=options.workers))
+    choices = {name: getattr(options, name) for name in ("field", "workers", "trust_ids")}
+    print(getattr(data, how)(options.sources, tokenizer, options.out, **choices))
 
 
 def _inspect(options: argparse.Namespace) -> None:

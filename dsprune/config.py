@@ -135,7 +135,10 @@ class Settings(Section):
         "`cocurve`, `digs`, `cocurve+digs`, or `auto` to choose by the budget."
     )
     data: Annotated[list[Location], BeforeValidator(_listed)] = Field(
-        [], description="Files, folders or patterns. Without any, the model writes its own text."
+        [], description="Files, folders, patterns or URLs. Without any, the model writes its own text."
+    )
+    data_weights: Annotated[list[Positive], BeforeValidator(_listed)] | None = Field(
+        None, description="A relative share of the rows for each entry of `--data`. Unset: mixed by size."
     )
     own_text: Annotated[float, Field(ge=0, le=1)] = _by_rule("Share of the rows that the model writes itself.")
     field: str | None = Field(None, description="The field of the data that holds the text or conversation.")
@@ -166,6 +169,11 @@ class Settings(Section):
     def _milestones_come_first(self) -> Self:
         if any(milestone >= self.sparsity for milestone in self.milestones):
             raise ValueError(f"milestones must all be below the sparsity, {self.sparsity:g}")
+        if self.data_weights is not None and len(self.data_weights) != len(self.data):
+            raise ValueError(
+                f"--data-weights are {len(self.data_weights)} numbers for {len(self.data)} entries of --data. "
+                "Give one for each, and quote patterns"
+            )
         return self
 
     @property

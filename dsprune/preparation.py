@@ -41,7 +41,7 @@ class Job:
 def prepare(settings: Settings, run: RunFolder, world: World) -> Job:
     """The cheap checks come first. Nothing that an earlier run left is changed unless this one continues it."""
     settings = _with_absolute_paths(settings)
-    with world.agreeing():
+    with world.agreeing(slow=True):
         read_ds_config(settings.ds_config)
         if settings.data and world.is_main and not (run.begun_with() and run.data.exists()):
             data.check_sources(settings.data)
@@ -61,7 +61,10 @@ def prepare(settings: Settings, run: RunFolder, world: World) -> Job:
     if settings.data:
         needed = settings.tokens + (settings.cocurve.refit_tokens or 0)
         world.on_main(
-            lambda: data.prepare(settings.data, tokenizer, run.data, field=settings.field, tokens=needed), slow=True
+            lambda: data.prepare(
+                settings.data, tokenizer, run.data, field=settings.field, tokens=needed, weights=settings.data_weights
+            ),
+            slow=True,
         )
     conversations = bool(settings.data) and data.Corpus(run.data).has_conversations
     settings = with_layout(settings, student.architecture, teacher.architecture, machine, conversations)
@@ -116,4 +119,4 @@ def _with_absolute_paths(settings: Settings) -> Settings:
     for key in "model", "teacher", "ds_config", "curvature":
         if given.get(key) and Path(given[key]).exists():
             given[key] = str(Path(given[key]).resolve())
-    return parse_settings(given | {"data": [str(Path(source).expanduser().absolute()) for source in settings.data]})
+    return parse_settings(given | {"data": [data.absolute(source) for source in settings.data]})

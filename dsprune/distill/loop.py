@@ -12,7 +12,7 @@ from typing import Any, Protocol
 from torch import Tensor
 
 from dsprune.config import Settings
-from dsprune.data import Batch, Mixture
+from dsprune.data import Batch, Mixture, Prefetcher
 from dsprune.distill.checkpoint import Checkpoint
 from dsprune.distill.monitor import Monitor
 from dsprune.distill.pair import Quality
@@ -22,6 +22,7 @@ from dsprune.errors import Interrupted, UserError
 from dsprune.parallel.world import World
 
 MAX_SKIPPED_IN_A_ROW = 5
+STEPS_READ_AHEAD = 2
 _STOP_SIGNALS = signal.SIGINT, signal.SIGTERM, signal.SIGUSR1
 
 
@@ -68,13 +69,17 @@ class Loop:
     _skipped_in_a_row: int = 0
     _stop_requested: bool = False
 
+    def __post_init__(self) -> None:
+        self._reader = Prefetcher(self.stream.read)
+
     def step(self, trainer: Trainer, pruner: Pruner | None = None) -> bool:
         """Take one step, or return False if the budget does not cover it."""
         started = time.perf_counter()
         world, settings, progress = self.world, self.settings, self.progress
         end_row = progress.row + settings.batch_rows
+        own, *upcoming = map(self._own_rows, range(1 + STEPS_READ_AHEAD))
         with world.agreeing():
-            rows = self.stream.read(range(progress.row + world.data.rank, end_row, world.data.size))
+            rows = self._reader.read(own, upcoming)
         tokens, scored = (
             int(total) // world.tensor.size for total in world.total(int(rows.lengths.sum()), int(rows.loss_mask.sum()))
         )
@@ -123,7 +128,9 @@ class Loop:
         """On the last rows trained on. Choices are made with this, never with the held-out rows."""
         count = min(len(self.held_out), self.settings.batch_rows)
         first = max(self.progress.row - count, 0)
-        return trainer.validate(self.stream.read(range(first, first + count))).kl
+        with self.world.agreeing():
+            rows = self.stream.read(range(first, first + count))
+        return trainer.validate(rows).kl
 
     def save(self, trainer: Trainer, pruner: Pruner | None = None, keep_as: str | None = None) -> Checkpoint:
         method_state, unit_tensors = pruner.state() if pruner else (None, {})
@@ -134,7 +141,7 @@ class Loop:
         return checkpoint
 
     def close(self) -> None:
-        pass
+        self._reader.close()
 
     @contextmanager
     def timed(self) -> Iterator[None]:
@@ -159,6 +166,11 @@ class Loop:
         finally:
             for number, handler in previous.items():
                 signal.signal(number, handler)
+
+    def _own_rows(self, steps_ahead: int) -> range:
+        count, team = self.settings.batch_rows, self.world.data
+        first = self.progress.row + steps_ahead * count
+        return range(first + team.rank, first + count, team.size)
 
     def _count_skipped(self, applied: bool) -> None:
         self._skipped_in_a_row = 0 if applied else self._skipped_in_a_row + 1

@@ -4,6 +4,8 @@ import json
 import shutil
 import weakref
 
+import pyarrow as pa
+import pyarrow.parquet as pq
 import pytest
 import torch
 import torch.nn.functional as F
@@ -20,7 +22,7 @@ from dsprune.units.selector import select
 from dsprune.units.slicing import slice_model
 from tests import tiny
 from tests.launch import STRICT
-from tests.runs.reading import block_weights, held_out_kl, load, scalars, snapshot
+from tests.runs.reading import block_weights, held_out_kl, load, scalars, snapshot, text_of
 
 SHORT = {"method": "digs", "sparsity": 0.4, "tokens": 24 * 256, "seq_len": 64, "batch_tokens": 256}
 
@@ -259,3 +261,16 @@ def test_on_cuda(trained, text, tmp_path, method, ds_config, request):
     assert result["device"] == "cuda"
     assert result["kl"] == pytest.approx(held_out_kl(load(tmp_path / "model"), trained, tmp_path), rel=0.1, abs=2e-3)
     assert summary["kl"] == pytest.approx(result["kl"], rel=0.1, abs=2e-3)
+
+
+def test_a_weighted_mixture_with_files_in_place_trains_on_its_shares(trained, text, tmp_path):
+    digits = [tiny.tokenizer()(str(number**9) * 4).input_ids for number in range(200)]
+    pq.write_table(pa.table({"input_ids": digits}), tmp_path / "digits.parquet", row_group_size=50)
+    main(f"data index {tmp_path}/digits.parquet --tokenizer {trained} --out {tmp_path}/index --workers 1".split())
+    words = f"prune {trained} --method digs --sparsity 0.4 --tokens 6k --seq-len 64 --batch-tokens 256 --own-text 0"
+    words += f" --out {tmp_path}/run --data {text} {tmp_path}/index --data-weights"
+    with pytest.raises(SystemExit, match="1"):
+        main([*words.split(), "3"])
+    main([*words.split(), "3", "1"])
+    rows = tiny.tokenizer().batch_decode(text_of(tmp_path / "run").read(range(92)).input_ids, skip_special_tokens=True)
+    assert sum(row.isdigit() for row in rows) == 23
