@@ -50,6 +50,8 @@ def prune_with(settings: Settings, dry_run: bool) -> dict[str, Any]:
     run = RunFolder(Path(settings.out))
     with world.noticing_losses(), ExitStack() as stack:
         world.on_main(lambda: stack.enter_context(run.claimed()))
+        # ZeRO-3 replaces this for good with one that rounds differently, which would change the caller's next run.
+        stack.callback(setattr, torch.nn.functional, "linear", torch.nn.functional.linear)
         job = prepare(settings, run, world)
         reuse_freed_memory(world.device, not job.settings.runtime.frugal)
         if dry_run:

@@ -70,7 +70,7 @@ class RunFolder:
                 yield
             except UserError:
                 if not self.begun_with():  # refused before it began: leave no trace
-                    for path in self.data, self.marker, self._lock:
+                    for path in self.data, files.partial_path(self.data), self.marker, self._lock:
                         files.remove(path)
                     if not existed:
                         self.path.rmdir()
@@ -84,7 +84,8 @@ class RunFolder:
         asked, found = _binding(settings.given()), self.record()
         if not (stored := found.get("settings")):
             if found != (record := {"dsprune_run": FORMAT_VERSION, "fingerprints": fingerprints, "asked": asked}):
-                files.remove(self.data)
+                for path in self.data, files.partial_path(self.data):
+                    files.remove(path)
                 _write_json(self.marker, record)
             return settings
         now = settings.flat()

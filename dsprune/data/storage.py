@@ -79,7 +79,7 @@ def _filesystem(protocol: str, process: int) -> Any:
     try:
         return fsspec.filesystem(protocol, use_listings_cache=False, skip_instance_cache=True)
     except ImportError as error:
-        advice = "Install dsprune[s3]" if protocol in ("s3", "s3a") else str(error)
+        advice = "Install s3fs" if protocol in ("s3", "s3a") else str(error)
         raise Unreadable(f"{protocol}:// needs a package that is not installed. {advice}") from error
     except (ValueError, TypeError) as error:
         raise Unreadable(f"{protocol}:// is not a kind of URL that fsspec can open by itself ({error})") from error

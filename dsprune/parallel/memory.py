@@ -80,8 +80,8 @@ class Footprint:
         gradients = (width + 8 * sharded) * block + (3 * width + 4) * table * (not settings.train.freeze_embeddings)
         tokens = micro_batch * settings.seq_len
         logits = min(CHUNK_LOGITS[kind], tokens * student.config.vocab_size / tp)
-        # DeepSpeed moves the student's pieces into one buffer, and a heap keeps the holes that they leave.
-        holes = width * self._student_parameters / self.machine.ranks * (kind == "cpu")
+        # A heap keeps holes where gathers were, and where the student's pieces lay before DeepSpeed joined them.
+        holes = (gathered / 4 + width * self._student_parameters / self.machine.ranks) * (kind == "cpu")
         passing = {
             "gathered weights": gathered,
             "gradients in passing": gradients,
