@@ -191,6 +191,10 @@ class Settings(Section):
         return sorted({last, *(milestone for milestone in self.milestones if milestone < last)})
 
     @property
+    def sparsity_before_training(self) -> float:
+        return self.cocurve_stops[-1] if self.uses_cocurve else 0
+
+    @property
     def batch_rows(self) -> int:
         return self.batch_tokens // self.seq_len
 

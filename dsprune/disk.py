@@ -12,7 +12,7 @@ from dsprune.models.architecture import Architecture
 def checkpoint_bytes(settings: Settings, student: Architecture, sparsity: float | None = None) -> float:
     """By default of the largest, which are those before the cut."""
     if sparsity is None:
-        sparsity = settings.cocurve_stops[-1] if settings.uses_cocurve else 0
+        sparsity = settings.sparsity_before_training
     frozen = settings.train.freeze_embeddings * student.embedding_parameters
     return 12 * (student.parameters_at(sparsity) - frozen) + _width(student) * frozen
 
@@ -29,7 +29,7 @@ def run_bytes(settings: Settings, student: Architecture, periodic: bool) -> floa
         spilled *= 4 if settings.dtype == "float32" else 2
     checkpoints = 0.0
     if settings.tokens:
-        gated = [each for each in settings.milestones if not settings.uses_cocurve or each > settings.cocurve_stops[-1]]
+        gated = [each for each in settings.milestones if each > settings.sparsity_before_training]
         large = settings.uses_gates * (1 + bool(settings.train.dense_steps) + len(gated))
         large += periodic * (settings.runtime.keep_checkpoints + 1)
         checkpoints = large * checkpoint_bytes(settings, student) + checkpoint_bytes(
@@ -38,13 +38,11 @@ def run_bytes(settings: Settings, student: Architecture, periodic: bool) -> floa
     return total + max(spilled, checkpoints)
 
 
-def check_disk(folder: Path, needed: float) -> int:
-    """Returns the free bytes."""
+def check_disk(folder: Path, needed: float) -> None:
     if needed > (free := shutil.disk_usage(folder).free):
         raise UserError(
             f"This run writes about {gibibytes(needed)}, and the disk of --out {folder} has {gibibytes(free)} free."
         )
-    return free
 
 
 def _width(student: Architecture) -> int:

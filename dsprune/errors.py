@@ -11,11 +11,10 @@ class UserError(Exception):
 
 
 class DoesNotFit(UserError):
-    def __init__(self, need: str) -> None:
-        super().__init__(
-            f"{need} `dsprune plan` finds a layout that fits. On a GPU, --ds-config ds_configs/zero3-offload.json "
-            "moves the optimizer off it."
-        )
+    """It might on other devices, or more of them."""
+
+    def __init__(self, need: str, advice: str = "") -> None:
+        super().__init__(f"{need} `dsprune plan` finds a layout that fits.{advice}")
         self.need = need
 
 

@@ -2,6 +2,7 @@
 
 import hashlib
 import json
+from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
@@ -13,15 +14,32 @@ MANIFEST = "checkpoint.json"
 
 def read_manifest(folder: Path) -> dict[str, Any]:
     manifest = json.loads((folder / MANIFEST).read_bytes())
-    if (version := manifest["format_version"]) != FORMAT_VERSION:
+    stated = manifest.pop("own_sha256", None)
+    intact = stated == _digest(manifest)
+    if (version := manifest["format_version"]) != FORMAT_VERSION and (intact or not stated):
         raise UserError(f"{folder} has format version {version}, and this dsprune reads version {FORMAT_VERSION}.")
-    if manifest.pop("own_sha256") != _digest(manifest):
+    if not intact:
         raise ValueError(f"{MANIFEST} does not match its checksum")
     return manifest
 
 
+@dataclass(frozen=True)
+class Outset:
+    """A checkpoint that a command goes on from. Whatever came before it needs no memory and no time."""
+
+    folder: Path
+    is_sliced: bool
+    tokens: int
+
+    @classmethod
+    def at(cls, folder: Path) -> "Outset":
+        progress = read_manifest(folder)["state"]["progress"]
+        return cls(folder, progress["stage"] in ("recover", "done"), progress["tokens"])
+
+
 def write_manifest(folder: Path, values: dict[str, Any]) -> None:
     manifest = {"format_version": FORMAT_VERSION} | values
+    (folder / MANIFEST).unlink(missing_ok=True)  # it may be a link to another run's
     (folder / MANIFEST).write_text(json.dumps(manifest | {"own_sha256": _digest(manifest)}, indent=1))
 
 

@@ -1,5 +1,6 @@
 """`prune`: from settings to a sliced model."""
 
+import shutil
 import time
 from contextlib import ExitStack
 from functools import partial
@@ -19,8 +20,8 @@ from dsprune.data.writing import Writer
 from dsprune.distill.checkpoint import StudentState
 from dsprune.export.hf import export_hf
 from dsprune.forking import settings_from
+from dsprune.models.folder import open_model
 from dsprune.parallel.hardware import memory_bytes, peak_memory_bytes, release_engines, reuse_freed_memory
-from dsprune.parallel.memory import Footprint
 from dsprune.parallel.world import World, join_world
 from dsprune.preparation import Job, prepare
 from dsprune.report import summary
@@ -52,7 +53,7 @@ def prune_with(settings: Settings, dry_run: bool) -> dict[str, Any]:
         world.on_main(lambda: stack.enter_context(run.claimed()))
         # ZeRO-3 replaces this for good with one that rounds differently, which would change the caller's next run.
         stack.callback(setattr, torch.nn.functional, "linear", torch.nn.functional.linear)
-        job = prepare(settings, run, world)
+        job = prepare(settings, run, world, dry_run)
         reuse_freed_memory(world.device, not job.settings.runtime.frugal)
         if dry_run:
             result = _rehearse(job, run, world)
@@ -87,7 +88,7 @@ def _run(job: Job, run: RunFolder, world: World) -> dict[str, Any]:
         "calibration_tokens": round(job.text.tokens_in(job.calibration_rows)),
         **summary.sizes(job.student.architecture, student.model.architecture),
         **figures,
-        **assess(student.model, job, None if settings.tokens else held_out, world),
+        **assess(open_model(str(run.model)), job, None if settings.tokens else held_out, world),
     }
 
 
@@ -96,16 +97,18 @@ def _rehearse(job: Job, run: RunFolder, world: World) -> dict[str, Any]:
 
     settings, student, scratch = job.settings, job.student.architecture, run.rehearsal()
     say(summary.describe_plan(settings, student, job.text, world))
-    needed = disk.run_bytes(settings, student, periodic=True)
-    free = world.on_main(lambda: disk.check_disk(run.path, needed - files.size(run.checkpoints)))
+    needed, free = disk.run_bytes(settings, student, periodic=True), shutil.disk_usage(run.path).free
     with ExitStack() as stack:
         world.on_main(lambda: stack.enter_context(files.scratch(scratch.path)))
         short = shortened(job, scratch)
         if short.writer:
             _write_own_text(short.writer, short, world)
         figures = Rehearsal(short, scratch, world).run(partial(_first_student, short, scratch, world))
-        planned = sum(Footprint(settings, student, job.teacher.architecture, job.machine).peak().values())
-        figures |= _peak_memory(world) | {"planned_memory_bytes": planned, "available_bytes": job.machine.memory}
+        planned = sum(job.placement.footprint(settings).peak().values())
+        figures |= _peak_memory(world) | {
+            "planned_memory_bytes": planned,
+            "available_bytes": job.placement.machine.memory,
+        }
     return figures | {"disk_bytes": needed, "free_disk_bytes": free}
 
 

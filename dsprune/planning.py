@@ -1,5 +1,6 @@
 """`plan`: what a run will need, from the model's config alone."""
 
+from collections.abc import Callable
 from pathlib import Path
 from typing import Any
 
@@ -7,14 +8,16 @@ import torch
 
 from dsprune import disk, recipe
 from dsprune.cocurve import protocols
-from dsprune.config import Settings
+from dsprune.config import Settings, parse_settings
 from dsprune.console import gibibytes, short
 from dsprune.errors import DoesNotFit, UserError
 from dsprune.forking import settings_from
 from dsprune.gpus import GPUS
-from dsprune.layout import with_layout
+from dsprune.layout import Placement
+from dsprune.manifest import Outset
 from dsprune.models.architecture import Architecture
 from dsprune.models.folder import open_architecture
+from dsprune.parallel.ds_config import accumulation_steps
 from dsprune.parallel.hardware import Machine, fast_dtype, matrix_flops, memory_bytes
 from dsprune.parallel.memory import Footprint
 from dsprune.report.summary import describe_layout, idle_ranks, table
@@ -45,10 +48,11 @@ def plan_with(asked: Settings, device: str, ranks: int | None, utilization: floa
         raise UserError(f"--tp {asked.tp} needs a multiple of {asked.tp} ranks, not {ranks}.")
     student = open_architecture(asked.model)
     teacher = open_architecture(asked.teacher) if asked.teacher else student
-    footprint = _first_fit(asked, student, teacher, device, ranks)
+    outset = Outset.at(Path(asked.fork)) if asked.fork else None
+    footprint = _first_fit(asked, lambda count: Placement(student, teacher, _machine(device, count), outset), ranks)
     resolved, machine = footprint.settings, footprint.machine
     flops = matrix_flops(_here(), resolved.dtype) if device == "here" else GPUS[device].flops
-    hours = _flops(resolved, student, teacher) / (utilization * flops * 3600)
+    hours = _flops(footprint) / (utilization * flops * 3600)
     devices = 1 if machine.kind == "cpu" else machine.ranks
     return {
         "device": device,
@@ -89,15 +93,13 @@ def describe(result: dict[str, Any]) -> str:
     return f"Calculated for {settings['model']} with {settings['method']}; nothing was run.\n{table(rows)}"
 
 
-def _first_fit(
-    asked: Settings, student: Architecture, teacher: Architecture, device: str, ranks: int | None
-) -> Footprint:
+def _first_fit(asked: Settings, placement_on: Callable[[int], Placement], ranks: int | None) -> Footprint:
     teams = [asked.tp] if "tp" in asked.given() else _TEAMS
     for count in [ranks] if ranks else [count * teams[0] for count in _RANKS]:
-        fits, machine, need = [], _machine(device, count), "It would leave no memory to spare."
+        fits, need = [], "It would leave no memory to spare."
         for tp in (tp for tp in teams if count % tp == 0):
             try:
-                fits.append(_settled(asked.with_defaults({"tp": tp}), student, teacher, machine))
+                fits.append(_settled(asked.with_defaults({"tp": tp}), placement_on(count)))
             except DoesNotFit as refusal:
                 need = refusal.need
         if fits and (not (best := min(fits, key=_drawbacks)).is_tight or ranks):
@@ -105,12 +107,13 @@ def _first_fit(
     raise UserError(f"No layout of {count} ranks fits. {need}")
 
 
-def _settled(settings: Settings, student: Architecture, teacher: Architecture, machine: Machine) -> Footprint:
-    settings = recipe.with_sizes(settings, student, machine.room(settings))
-    settings = with_layout(settings, student, teacher, machine, conversations=False)
+def _settled(settings: Settings, placement: Placement) -> Footprint:
+    if not settings.data and settings.tokens > recipe.MOST_OWN_TOKENS:  # such a run will have some
+        settings = parse_settings(settings.given() | {"data": "DATA"})
+    settings = placement.with_layout(placement.with_sizes(settings), conversations=False)
     if settings.tokens:
-        settings = recipe.with_schedule(settings, student, settings.batch_tokens, bool(settings.teacher))
-    return Footprint(settings, student, teacher, machine)
+        settings = recipe.with_schedule(settings, placement.student, settings.batch_tokens, bool(settings.teacher))
+    return placement.footprint(settings)
 
 
 def _drawbacks(layout: Footprint) -> tuple[bool, bool, bool, int]:
@@ -134,7 +137,9 @@ def _here() -> torch.device:
     return torch.device("cuda" if torch.cuda.is_available() else "cpu")
 
 
-def _flops(settings: Settings, student: Architecture, teacher: Architecture) -> float:
+def _flops(layout: Footprint) -> float:
+    settings, student, teacher, outset = layout.settings, layout.student, layout.teacher, layout.outset
+
     def blocks(model: Architecture) -> float:
         """A token's forward pass, with causal attention."""
         attention = sum(layer.heads for layer in model.layers) * model.head_dim * settings.seq_len
@@ -143,16 +148,17 @@ def _flops(settings: Settings, student: Architecture, teacher: Architecture) -> 
     def head(model: Architecture) -> float:
         return 2 * model.config.vocab_size * model.hidden_size
 
-    cut = settings.cocurve_stops[-1] if settings.uses_cocurve else 0
     total = 0.0
-    if settings.uses_cocurve:
+    if settings.uses_cocurve and not outset:
         total += (
             protocols.rows_used(settings, settings.seq_len) * settings.seq_len * _CALIBRATION_PASSES * blocks(student)
         )
     if settings.tokens:
-        gated = settings.digs.prune_share if settings.uses_gates else 0
-        kept = gated * (1 - cut) + (1 - gated) * (1 - settings.sparsity)
+        gated = recipe.share_with_gates(settings, outset)
+        kept = gated * (1 - settings.sparsity_before_training) + (1 - gated) * (1 - settings.sparsity)
+        data_ranks = layout.machine.ranks // settings.tp
+        padded = settings.micro_batch * accumulation_steps(settings, data_ranks) * data_ranks / settings.batch_rows
         own = (3 + settings.runtime.recompute) * kept * blocks(student)
         own += (3 - settings.train.freeze_embeddings) * head(student)
-        total += settings.tokens * (own + blocks(teacher) + head(teacher))
+        total += padded * (settings.tokens - (outset.tokens if outset else 0)) * (own + blocks(teacher) + head(teacher))
     return total

@@ -4,13 +4,13 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
-from dsprune import data, disk, recipe
+from dsprune import data, disk, files, recipe
 from dsprune.cocurve import protocols
 from dsprune.config import Settings, parse_settings
 from dsprune.data.writing import Writer
-from dsprune.distill.checkpoint import find_damage
+from dsprune.distill.checkpoint import find_damage, link_checkpoint
 from dsprune.errors import UserError
-from dsprune.layout import with_layout
+from dsprune.layout import Placement
 from dsprune.manifest import read_manifest
 from dsprune.models.folder import check_same_tokenizer, fingerprint, is_instruct, open_model, open_tokenizer
 from dsprune.models.source import ModelSource
@@ -29,7 +29,7 @@ class Job:
     teacher: ModelSource
     text: data.Mixture
     writer: Writer | None  # of the model's own text
-    machine: Machine
+    placement: Placement
 
     @property
     def calibration_rows(self) -> int:
@@ -38,7 +38,7 @@ class Job:
         return protocols.rows_used(self.settings, self.text.tokens_in(1)) if calibrates else 0
 
 
-def prepare(settings: Settings, run: RunFolder, world: World) -> Job:
+def prepare(settings: Settings, run: RunFolder, world: World, dry_run: bool) -> Job:
     """The cheap checks come first. Nothing that an earlier run left is changed unless this one continues it."""
     settings = _with_absolute_paths(settings)
     with world.agreeing(slow=True):
@@ -48,16 +48,22 @@ def prepare(settings: Settings, run: RunFolder, world: World) -> Job:
     with world.agreeing(slow=True):
         student, teacher, tokenizer = _open_models(settings)
     prints = world.on_main(lambda: {"model": fingerprint(student), "teacher": fingerprint(teacher)})
-    if settings.fork and not world.on_main(run.begun_with):
-        _check_fork(Path(settings.fork), settings.model, prints["model"], world)
     settings = world.on_main(lambda: run.adopt(settings, prints))
-    machine = _machine(world)
-    settings = recipe.with_sizes(settings, student.architecture, machine.room(settings))
+    if settings.fork and not world.on_main(run.outset):
+        _secure_parent(Path(settings.fork), run, world)
+    if (
+        world.on_main(run.parent.exists)
+        and read_manifest(run.parent)["run"]["fingerprints"]["model"] != prints["model"]
+    ):
+        raise UserError(f"{settings.model} is not the model that the run of --from {settings.fork} began with.")
+    placement = Placement(student.architecture, teacher.architecture, _machine(world), world.on_main(run.outset))
+    settings = placement.with_sizes(settings)
     _check_goals(settings, student)
     with world.agreeing():
-        if world.is_main and not run.begun_with():
-            disk.check_disk(run.path, disk.run_bytes(settings, student.architecture, periodic=False))
-    with_layout(settings, student.architecture, teacher.architecture, machine, False)  # refuse before packing the data
+        if world.is_main and (dry_run or not run.begun_with()):
+            written = disk.run_bytes(settings, student.architecture, periodic=dry_run)
+            disk.check_disk(run.path, written - files.size(run.checkpoints))
+    placement.with_layout(settings, conversations=False)  # refuse before packing the data
     if settings.data:
         needed = settings.tokens + (settings.cocurve.refit_tokens or 0)
         world.on_main(
@@ -67,7 +73,7 @@ def prepare(settings: Settings, run: RunFolder, world: World) -> Job:
             slow=True,
         )
     conversations = bool(settings.data) and data.Corpus(run.data).has_conversations
-    settings = with_layout(settings, student.architecture, teacher.architecture, machine, conversations)
+    settings = placement.with_layout(settings, conversations)
     text = run.text(settings)
     if settings.tokens:
         check_engine_config(settings, student.architecture, world)
@@ -79,7 +85,7 @@ def prepare(settings: Settings, run: RunFolder, world: World) -> Job:
         if settings.curvature and world.is_main and not run.curvature.exists():
             run.check_can_borrow(RunFolder(Path(settings.curvature)), settings, text.fingerprint)
     writer = Writer(text.own, tokenizer, is_instruct(student, tokenizer), not settings.data) if text.own else None
-    return Job(settings, student, teacher, text, writer, machine)
+    return Job(settings, student, teacher, text, writer, placement)
 
 
 def _open_models(settings: Settings) -> tuple[ModelSource, ModelSource, Any]:
@@ -94,11 +100,13 @@ def _open_models(settings: Settings) -> tuple[ModelSource, ModelSource, Any]:
     return student, teacher, tokenizer
 
 
-def _check_fork(checkpoint: Path, model: str, model_fingerprint: str, world: World) -> None:
-    if damage := find_damage(checkpoint, world):
+def _secure_parent(checkpoint: Path, run: RunFolder, world: World) -> None:
+    """Before the data is prepared, for a parent that is running deletes its older checkpoints."""
+    world.on_main(lambda: files.remove(files.partial_path(run.parent)))
+    link_checkpoint(checkpoint, files.partial_path(run.parent), world)
+    if damage := find_damage(files.partial_path(run.parent), world):
         raise UserError(f"--from {checkpoint} is damaged ({damage}).")
-    if read_manifest(checkpoint)["run"]["fingerprints"]["model"] != model_fingerprint:
-        raise UserError(f"{model} is not the model that the run of --from {checkpoint} began with.")
+    world.on_main(lambda: files.publish(run.parent))
 
 
 def _machine(world: World) -> Machine:

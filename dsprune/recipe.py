@@ -5,7 +5,8 @@ from typing import TypeVar
 
 from dsprune.config import Settings
 from dsprune.console import short
-from dsprune.errors import UserError
+from dsprune.errors import DoesNotFit, UserError
+from dsprune.manifest import Outset
 from dsprune.models.architecture import Architecture
 
 N = TypeVar("N", int, float)
@@ -31,13 +32,13 @@ def default_seq_len(settings: Settings, student: Architecture, conversations: bo
     return settings.seq_len or min(by_budget, longest, settings.batch_tokens or longest)
 
 
-def with_sizes(settings: Settings, student: Architecture, room: int) -> Settings:
+def with_sizes(settings: Settings, student: Architecture, room: float, writes_quickly: bool = True) -> Settings:
     """What is settled before the data is read. `room` is how many activations all ranks together can hold."""
     settings = _with_method(settings)
     widest = max(1, *(layer.ffn for layer in student.layers))
     if settings.uses_cocurve:
         settings = _with_cocurve(settings, student, widest, room)
-    return _with_own_text(settings).with_defaults(
+    return _with_own_text(settings, writes_quickly).with_defaults(
         {
             "align": _clamp(2 ** (widest // 48).bit_length() // 2, 1, 128),
             "train.freeze_embeddings": settings.tokens < 1000 * student.config.vocab_size,
@@ -72,11 +73,11 @@ def _with_method(settings: Settings) -> Settings:
     return settings
 
 
-def _with_cocurve(settings: Settings, student: Architecture, widest: int, room: int) -> Settings:
-    most = room // (2 * student.hidden_size + widest)  # a refit holds two residual streams and one sublayer's features
+def _with_cocurve(settings: Settings, student: Architecture, widest: int, room: float) -> Settings:
+    most = room / (2 * student.hidden_size + widest)  # a refit holds two residual streams and one sublayer's features
     if (asked := settings.cocurve.refit_tokens or 0) > most:
-        raise UserError(f"cocurve.refit_tokens cannot be {asked}: the memory of these ranks has room for {most}.")
-    tokens = _clamp(64 * widest, 2**13, min(2**19, most))
+        raise DoesNotFit(f"cocurve.refit_tokens cannot be {asked}: the memory of these ranks has room for {int(most)}.")
+    tokens = _clamp(64 * widest, 2**13, int(min(2**19, most)))
     if settings.uses_gates:
         settings = settings.with_defaults({"cocurve.cut_share": 2 / 3})
     if settings.cocurve.protocol == "published":
@@ -92,9 +93,9 @@ def _with_cocurve(settings: Settings, student: Architecture, widest: int, room: 
     )
 
 
-def _with_own_text(settings: Settings) -> Settings:
+def _with_own_text(settings: Settings, writes_quickly: bool) -> Settings:
     calibration = max(settings.cocurve.refit_tokens or 0, settings.cocurve.curvature_tokens or 0)
-    usual = min(OWN_TEXT_SHARE, OWN_TEXT_EPOCHS * MOST_OWN_TOKENS / max(settings.tokens, 1))
+    usual = writes_quickly * min(OWN_TEXT_SHARE, OWN_TEXT_EPOCHS * MOST_OWN_TOKENS / max(settings.tokens, 1))
     settings = settings.with_defaults({"own_text": _rounded(usual) if settings.data else 1})
     if (settings.own_text == 1) == bool(settings.data):
         cause = "would leave --data unused" if settings.data else "needs --data for the other rows"
@@ -164,6 +165,14 @@ def _with_gates(settings: Settings, steps: int, scale: float, other_teacher: boo
             f"which needs {MIN_PRUNING_STEPS}."
         )
     return settings.with_defaults({"digs.gate_lr": gate_lr(pruning_steps)})
+
+
+def share_with_gates(settings: Settings, outset: Outset | None) -> float:
+    """Of the tokens that are still to be spent."""
+    if not settings.uses_gates or (outset and outset.is_sliced):
+        return 0
+    spent = outset.tokens if outset else 0
+    return max(settings.digs.prune_share * settings.tokens - spent, 1) / (settings.tokens - spent)
 
 
 def gate_lr(pruning_steps: int) -> float:

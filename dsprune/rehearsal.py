@@ -3,7 +3,7 @@
 import copy
 import time
 from collections.abc import Callable, Iterator
-from contextlib import closing, contextmanager
+from contextlib import closing, contextmanager, nullcontext
 from dataclasses import dataclass, field, replace
 from typing import Any
 
@@ -19,6 +19,7 @@ from dsprune.export.hf import export_hf
 from dsprune.models.folder import open_model
 from dsprune.parallel.world import World
 from dsprune.preparation import Job
+from dsprune.recipe import share_with_gates
 from dsprune.run_folder import RunFolder
 from dsprune.units.layout import Units
 
@@ -51,8 +52,11 @@ class Rehearsal:
     def run(self, first_student: Callable[[], StudentState]) -> dict[str, Any]:
         settings = self.job.settings
         figures: dict[str, Any] = {}
-        with self._timed("a small round of CoCurve" if settings.uses_cocurve else None):
-            student = first_student()
+        if outset := self.job.placement.outset:
+            student = Checkpoint.open(outset.folder).student
+        else:
+            with self._timed("a small round of CoCurve") if settings.uses_cocurve else nullcontext():
+                student = first_student()
         if settings.tokens:
             student, figures = self._train(student)
         with self._timed("the export"):
@@ -61,11 +65,11 @@ class Rehearsal:
         return {"seconds": self.seconds, **figures}
 
     def _train(self, student: StudentState) -> tuple[StudentState, dict[str, Any]]:
-        job, world, settings = self.job, self.world, self.job.settings
+        job, world, settings, outset = self.job, self.world, self.job.settings, self.job.placement.outset
         store = CheckpointStore(self.scratch.checkpoints, world, 1, {})
         monitor = Monitor(self.scratch.tensorboard, 0, 0, settings.tokens, active=False)
         loop = Loop(world, settings, job.text, job.text.held_out(settings.seq_len), store, monitor, Progress())
-        gated = settings.digs.prune_share if settings.uses_gates else 0
+        gated = share_with_gates(settings, outset)
         speeds = {}
         with closing(loop):
             if gated:
@@ -92,7 +96,7 @@ class Rehearsal:
         return resumed.student, {
             "tokens_per_second": speeds,
             "tokens_per_hour": per_hour,
-            "hours": settings.tokens / per_hour,
+            "hours": (settings.tokens - (outset.tokens if outset else 0)) / per_hour,
         }
 
     def _prune(self, loop: Loop, student: StudentState, tokens: float) -> tuple[float, StudentState]:
@@ -120,9 +124,8 @@ class Rehearsal:
         return checkpoint
 
     @contextmanager
-    def _timed(self, work: str | None) -> Iterator[None]:
+    def _timed(self, work: str) -> Iterator[None]:
         """Keeps the longest time of each kind of work."""
         started = time.perf_counter()
         yield
-        if work:
-            self.seconds[work] = max(self.seconds.get(work, 0), time.perf_counter() - started)
+        self.seconds[work] = max(self.seconds.get(work, 0), time.perf_counter() - started)

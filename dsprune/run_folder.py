@@ -4,7 +4,7 @@ import fcntl
 import json
 import shutil
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from pathlib import Path
 from typing import Any
 
@@ -15,10 +15,15 @@ from dsprune.cocurve.saved import basis
 from dsprune.config import Settings
 from dsprune.data import Corpus, Mixture, OwnText
 from dsprune.errors import UserError, blaming
+from dsprune.forking import PARENT
+from dsprune.manifest import Outset
 
 FORMAT_VERSION = 1
 # Settings that do not alter what a run computes.
 _FREE_TO_CHANGE = ("out", "tp", "micro_batch", "checkpoint_every", "ds_config", "curvature", "runtime.")
+
+
+_DECIDE_THE_DATA = ("data", "data_weights", "field", "tokens", "method", "cocurve.refit_tokens")
 
 
 class RunFolder:
@@ -27,7 +32,7 @@ class RunFolder:
         self.marker, self.config, self.summary = path / "run.json", path / "config.yaml", path / "summary.json"
         self.data, self.own_text, self.rounds = path / "data", path / "own-text", path / "cocurve"
         self.checkpoints, self.tensorboard, self.model = path / "checkpoints", path / "tensorboard", path / "model"
-        self.curvature = path / "curvature"
+        self.curvature, self.parent = path / "curvature", path / PARENT
         self._lock = path / ".dsprune.lock"
 
     def milestones(self, sparsities: list[float]) -> dict[float, Path]:
@@ -49,6 +54,13 @@ class RunFolder:
         corpus = Corpus(self.data) if settings.data else None
         return Mixture(corpus, own, settings.own_text, settings.seq_len, settings.seed)
 
+    def outset(self) -> Outset | None:
+        """The newest checkpoint that looks whole, or that of `--from`."""
+        for folder in [*sorted(self.checkpoints.glob("step-*"), reverse=True), self.parent]:
+            with suppress(OSError, ValueError, KeyError):
+                return Outset.at(folder)
+        return None
+
     def begun_with(self) -> dict[str, Any] | None:
         """The resolved settings, once training has begun. config.yaml is the user's copy, and is never read back."""
         return self.record().get("settings")
@@ -56,7 +68,7 @@ class RunFolder:
     @contextmanager
     def claimed(self) -> Iterator[None]:
         """Hold the folder against other jobs. The lock ends with the process, however that ends."""
-        existed = self.path.exists()
+        existed, had_data = self.path.exists(), self.data.exists()
         ours = {self._lock, files.partial_path(self.marker)}
         if existed and not self.record() and (not self.path.is_dir() or set(self.path.iterdir()) - ours):
             raise UserError(f"--out {self.path} exists and is not a dsprune run. Name a new or empty folder.")
@@ -69,9 +81,10 @@ class RunFolder:
             try:
                 yield
             except UserError:
-                if not self.begun_with():  # refused before it began: leave no trace
-                    for path in self.data, files.partial_path(self.data), self.marker, self._lock:
-                        files.remove(path)
+                # Refused before it began: leave no trace, unless a dry run has prepared data here.
+                if not self.begun_with() and not (had_data and self.data.exists()):
+                    for path in self.data, self.parent, self.marker, self._lock:
+                        _remove_with_partial(path)
                     if not existed:
                         self.path.rmdir()
                 raise
@@ -83,10 +96,14 @@ class RunFolder:
         """
         asked, found = _binding(settings.given()), self.record()
         if not (stored := found.get("settings")):
-            if found != (record := {"dsprune_run": FORMAT_VERSION, "fingerprints": fingerprints, "asked": asked}):
-                for path in self.data, files.partial_path(self.data):
-                    files.remove(path)
-                _write_json(self.marker, record)
+            before = found.get("asked", {})
+            if found.get("fingerprints") != fingerprints or any(
+                before.get(k) != asked.get(k) for k in _DECIDE_THE_DATA
+            ):
+                _remove_with_partial(self.data)
+            if before.get("fork") != asked.get("fork"):
+                _remove_with_partial(self.parent)
+            _write_json(self.marker, {"dsprune_run": FORMAT_VERSION, "fingerprints": fingerprints, "asked": asked})
             return settings
         now = settings.flat()
         changes = [
@@ -110,6 +127,7 @@ class RunFolder:
         record = self.record()
         if record.get("data", data_fingerprint) != data_fingerprint:
             raise UserError(f"The data is not what the run in {self.path} began with. Name another --out.")
+        files.remove(self.rehearsal().path)  # of a dry run that was killed
         _write_json(self.marker, record | {"data": data_fingerprint, "settings": _binding(settings.flat())})
         with files.atomic(self.config) as path:
             path.write_text(yaml.safe_dump(settings.model_dump(mode="json"), sort_keys=False))
@@ -153,6 +171,11 @@ class RunFolder:
 
 def _binding(values: dict[str, Any]) -> dict[str, Any]:
     return {key: value for key, value in values.items() if not key.startswith(_FREE_TO_CHANGE)}
+
+
+def _remove_with_partial(path: Path) -> None:
+    files.remove(path)
+    files.remove(files.partial_path(path))
 
 
 def _write_json(path: Path, value: dict[str, Any]) -> None:

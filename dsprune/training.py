@@ -3,9 +3,9 @@
 from collections.abc import Callable
 from contextlib import closing
 from functools import partial
-from pathlib import Path
 from typing import Any
 
+from dsprune import files
 from dsprune.console import say
 from dsprune.data import Batch
 from dsprune.digs.schedule import Schedule
@@ -24,13 +24,14 @@ from dsprune.units.layout import Units
 
 class Training:
     def __init__(self, job: Job, run: RunFolder, world: World) -> None:
-        """Finds the checkpoint to go on from. A fork takes its own at once, since the parent may delete it."""
+        """Finds the checkpoint to go on from."""
         self._job, self._run, self._world = job, run, world
         settings, record = job.settings, world.on_main(run.record)
         self._store = CheckpointStore(run.checkpoints, world, settings.runtime.keep_checkpoints, record)
         self._resumed: Checkpoint | None = self._store.latest()
         if settings.fork and not self._resumed:
-            self._resumed = self._store.take_over(Path(settings.fork), partial(state_of_fork, record=record))
+            self._resumed = self._store.take_over(run.parent, partial(state_of_fork, record=record))
+        world.on_main(lambda: files.remove(run.parent))
 
     def run(self, first_student: Callable[[], StudentState], held_out: Batch) -> tuple[StudentState, dict[str, Any]]:
         """Returns the student, and figures for the summary."""

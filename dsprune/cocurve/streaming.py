@@ -105,8 +105,9 @@ class StreamedModel:
     @torch.no_grad()
     def heads(self, parts: Sequence[MicroBatch]) -> list[Head]:
         hidden, contexts = self.enter(parts)
-        for sublayer in self.sublayers():
-            hidden = list(map(sublayer, hidden, contexts))
+        if any(len(part.scored) for part in parts):  # most of a large job's ranks have no rows, and need read nothing
+            for sublayer in self.sublayers():
+                hidden = list(map(sublayer, hidden, contexts))
         return list(map(self.head, hidden, parts))
 
     def not_finite(self) -> UserError:

@@ -16,7 +16,7 @@ from typing import Any, TypeVar
 
 import fsspec
 
-from dsprune.errors import UserError
+from dsprune.errors import Interrupted, UserError
 
 PAUSES = (0.5, 1, 2, 4, 8, 16, 32)  # seconds between the tries of a read
 LOCAL_BUFFER, REMOTE_BUFFER = 2**16, 2**22
@@ -29,6 +29,10 @@ T = TypeVar("T")
 
 class Unreadable(UserError):
     """The bytes could not be fetched, which says nothing about what they are."""
+
+
+class Outage(Unreadable, Interrupted):
+    """A failure that outlasted the retries, and may still pass."""
 
 
 @dataclass(frozen=True, slots=True)
@@ -130,7 +134,7 @@ def retried(location: str, attempt: Callable[[], T]) -> T:
             lasting = isinstance(error, LASTING_ERRORS) or getattr(error, "errno", None) == errno.EINVAL
             cause = "no such file" if isinstance(error, FileNotFoundError) else str(error) or type(error).__name__
             if lasting or (pause := next(pauses, None)) is None:
-                raise Unreadable(f"cannot read {location}: {cause}") from error
+                raise (Unreadable if lasting else Outage)(f"cannot read {location}: {cause}") from error
             logging.getLogger(__name__).warning("Reading %s failed (%s). Trying again.", location, cause)
             time.sleep(pause * random.uniform(0.5, 1.5))  # or all ranks would come back at once
 

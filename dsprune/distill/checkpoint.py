@@ -1,6 +1,7 @@
 """What a checkpoint holds. It is read the same way whatever the layout that wrote it."""
 
 import hashlib
+import shutil
 from collections.abc import Mapping
 from dataclasses import dataclass, field
 from pathlib import Path
@@ -9,7 +10,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from dsprune import tensor_files
+from dsprune import files, tensor_files
 from dsprune.distill.pieces import Pieces
 from dsprune.manifest import FORMAT_VERSION, MANIFEST, read_manifest
 from dsprune.models.folder import read_architecture
@@ -66,6 +67,18 @@ def find_damage(folder: Path, world: World) -> str | None:
     with world.agreeing(slow=True):
         found = _first_fault(folder, slice(world.rank, None, world.size))
     return next(filter(None, world.gather(found)), None)
+
+
+def link_checkpoint(source: Path, target: Path, world: World) -> None:
+    """Its files never change, so two runs on one file system can share them. Elsewhere the ranks copy them."""
+    found = world.on_main(lambda: sorted(filter(Path.is_file, source.rglob("*"))))
+    with world.agreeing(slow=True):
+        for file in found[world.rank :: world.size]:
+            (copy := target / file.relative_to(source)).parent.mkdir(parents=True, exist_ok=True)
+            try:
+                copy.hardlink_to(file)
+            except OSError:
+                files.sync(shutil.copyfile(file, copy))
 
 
 def checksum(path: Path) -> str:

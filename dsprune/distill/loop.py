@@ -70,7 +70,7 @@ class Loop:
     _stop_requested: bool = False
 
     def __post_init__(self) -> None:
-        self._reader = Prefetcher(self.stream.read)
+        self._reader, self._saved_step = Prefetcher(self.stream.read), self.progress.step
 
     def step(self, trainer: Trainer, pruner: Pruner | None = None) -> bool:
         """Take one step, or return False if the budget does not cover it."""
@@ -78,8 +78,13 @@ class Loop:
         world, settings, progress = self.world, self.settings, self.progress
         end_row = progress.row + settings.batch_rows
         own, *upcoming = map(self._own_rows, range(1 + STEPS_READ_AHEAD))
-        with world.agreeing():
-            rows = self._reader.read(own, upcoming)
+        try:
+            with world.agreeing():
+                rows = self._reader.read(own, upcoming)
+        except UserError:
+            if progress.step != self._saved_step:
+                self.save(trainer, pruner)
+            raise
         tokens, scored = (
             int(total) // world.tensor.size for total in world.total(int(rows.lengths.sum()), int(rows.loss_mask.sum()))
         )
@@ -137,7 +142,7 @@ class Loop:
         state = {"progress": asdict(self.progress), "method": method_state}
         checkpoint = self.store.save(checkpoint_name(self.progress.step, keep_as), trainer, state, unit_tensors)
         trainer.start = checkpoint.student  # the checkpoint that it started from may be deleted next
-        self._last_saved = time.monotonic()
+        self._last_saved, self._saved_step = time.monotonic(), self.progress.step
         return checkpoint
 
     def close(self) -> None:

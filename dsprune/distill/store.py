@@ -1,7 +1,5 @@
 """A run's checkpoints: writing them, keeping a few, and finding the newest that is intact."""
 
-import os
-import shutil
 from collections.abc import Callable, Iterable, Iterator, Mapping
 from contextlib import contextmanager
 from dataclasses import dataclass
@@ -12,7 +10,7 @@ from torch import Tensor
 
 from dsprune import files, tensor_files
 from dsprune.console import say
-from dsprune.distill.checkpoint import UNITS, Checkpoint, checksum, find_damage
+from dsprune.distill.checkpoint import UNITS, Checkpoint, checksum, find_damage, link_checkpoint
 from dsprune.distill.trainer import Trainer
 from dsprune.errors import UserError
 from dsprune.manifest import FORMAT_VERSION, MANIFEST, read_manifest, write_manifest
@@ -63,10 +61,7 @@ class CheckpointStore:
         manifest = read_manifest(source)
         path = self.folder / checkpoint_name(manifest["state"]["progress"]["step"], "base")
         with self._assembling(path) as partial:
-            found = world.on_main(lambda: sorted(set(filter(Path.is_file, source.rglob("*"))) - {source / MANIFEST}))
-            with world.agreeing(slow=True):
-                for file in found[world.rank :: world.size]:
-                    _link_or_copy(file, partial / file.relative_to(source))
+            link_checkpoint(source, partial, world)
             world.on_main(lambda: write_manifest(partial, manifest | {"state": restate(manifest), "run": self.run}))
         return Checkpoint.open(path)
 
@@ -111,16 +106,6 @@ class CheckpointStore:
 def checkpoint_name(step: int, keep_as: str | None) -> str:
     """Those with a label are never deleted. The names of one step must sort in the order of their writing."""
     return f"step-{step:09}" + (f"-{keep_as}" if keep_as else "")
-
-
-def _link_or_copy(source: Path, target: Path) -> None:
-    """A checkpoint's files never change, so two runs on one file system can share them."""
-    target.parent.mkdir(exist_ok=True)
-    try:
-        os.link(source, target)
-    except OSError:
-        shutil.copyfile(source, target)
-        files.sync(target)
 
 
 def _set_aside(folders: Iterable[Path]) -> None:

@@ -12,7 +12,7 @@ from pathlib import Path
 
 import torch
 
-from dsprune.config import DTypeName, Settings
+from dsprune.config import DTypeName
 from dsprune.errors import UserError
 
 _M_TRIM_THRESHOLD, _M_MMAP_THRESHOLD, _M_MMAP_MAX = -1, -3, -4  # from malloc.h
@@ -27,10 +27,6 @@ class Machine:
     ranks: int
     memory: int  # of one rank
     dtype: DTypeName  # the faster one
-
-    def room(self, settings: Settings) -> int:
-        """How many different activations all ranks together can hold."""
-        return self.ranks // settings.tp * self.memory // 2 // getattr(torch, settings.dtype or self.dtype).itemsize
 
 
 def fast_dtype(device: torch.device) -> DTypeName:

@@ -7,6 +7,7 @@ from typing import Any
 from dsprune.config import Settings
 from dsprune.console import gibibytes
 from dsprune.errors import DoesNotFit
+from dsprune.manifest import Outset
 from dsprune.models.architecture import Architecture, LayerShape
 from dsprune.parallel.blocks import MATMUL_ATTENTION_MAX_LENGTH
 from dsprune.parallel.ds_config import ds_values
@@ -14,6 +15,7 @@ from dsprune.parallel.hardware import CHUNK_LOGITS, Machine
 
 _ENOUGH_TOKENS = {"cpu": 2048, "cuda": 16384}  # matrix products gain nothing from more
 _PROCESS_BYTES = {"cpu": 0.55 * 2**30, "cuda": 2 * 2**30}  # the libraries; the CUDA context and NCCL's buffers
+_OFFLOAD = " --ds-config ds_configs/zero3-offload.json moves the optimizer off the GPU."
 _HEADROOM = 0.9  # the share of the memory that the defaults fill
 _SLACK = {"cpu": 0.25, "cuda": 0.15}  # of what is allocated and freed in every step
 
@@ -24,6 +26,7 @@ class Footprint:
     student: Architecture
     teacher: Architecture
     machine: Machine
+    outset: Outset | None = None
 
     def fitted(self) -> dict[str, Any]:
         """Defaults for the settings that trade memory for speed. Refuses a run that cannot fit with any."""
@@ -41,7 +44,7 @@ class Footprint:
         if self.machine.kind == "cpu":
             choices.sort(key=lambda each: (each[2], each[1]))  # there, frugality halves the speed
         choice = next((each for each in choices if sum(self.training(*each).values()) <= room), choices[-1])
-        self._refuse_beyond_memory("Training", self.training(*choice))
+        self._refuse_beyond_memory("Training", self.training(*choice), _OFFLOAD * (self.machine.kind == "cuda"))
         return dict(zip(("micro_batch", "runtime.recompute", "runtime.frugal"), choice, strict=True))
 
     def check_calibration(self) -> None:
@@ -50,7 +53,7 @@ class Footprint:
     def peak(self) -> dict[str, float]:
         """Of the stage that needs most, once all settings are filled in."""
         settings, runtime = self.settings, self.settings.runtime
-        stages = [self.calibration()] if settings.uses_cocurve else []
+        stages = [self.calibration()] if settings.uses_cocurve and not self.outset else []
         if settings.tokens:
             stages.append(self.training(settings.micro_batch, runtime.recompute, runtime.frugal))
         return max(stages, key=lambda stage: sum(stage.values()))
@@ -136,12 +139,13 @@ class Footprint:
         layers = [saved(layer) for layer in student.layers]
         return max(layers) + (max(layers) + tokens * width * stream * len(layers) if recompute else sum(layers))
 
-    def _refuse_beyond_memory(self, stage: str, uses: dict[str, float]) -> None:
+    def _refuse_beyond_memory(self, stage: str, uses: dict[str, float], advice: str = "") -> None:
         if (needed := sum(uses.values())) > self.machine.memory:
             use = max(uses, key=uses.__getitem__)
             raise DoesNotFit(
                 f"{stage} needs about {gibibytes(needed)} a rank ({use}: {gibibytes(uses[use])}), and a rank has "
-                f"{gibibytes(self.machine.memory)}."
+                f"{gibibytes(self.machine.memory)}.",
+                advice,
             )
 
     def _offloads(self, what: str) -> bool:
@@ -153,7 +157,8 @@ class Footprint:
 
     @property
     def _already_cut(self) -> float:
-        return self.settings.cocurve_stops[-1] if self.settings.uses_cocurve else 0
+        sliced = self.outset and self.outset.is_sliced
+        return self.settings.sparsity if sliced else self.settings.sparsity_before_training
 
     @cached_property
     def _student_parameters(self) -> float:

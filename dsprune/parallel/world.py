@@ -1,8 +1,8 @@
 """The ranks of a job, and how they agree."""
 
 import atexit
-import faulthandler
 import os
+import signal
 import socket
 import threading
 import time
@@ -16,7 +16,7 @@ from typing import Any, TypeVar
 import torch
 import torch.distributed as dist
 
-from dsprune.errors import LostRank, UserError
+from dsprune.errors import Interrupted, LostRank, UserError
 from dsprune.parallel.team import ALONE, Team
 
 T = TypeVar("T")
@@ -66,7 +66,9 @@ class World:
         while busy:
             busy, failed = self.total(False, failure is not None)
         if failed:
-            raise UserError(next(filter(None, self.gather(failure and str(failure))))) from failure
+            found = self.gather((str(failure), isinstance(failure, Interrupted)) if failure else None)
+            message, passing = next(filter(None, found))
+            raise (Interrupted if passing else UserError)(message) from failure
 
     @contextmanager
     def finishing(self, collective: Iterator[Any]) -> Iterator[None]:
@@ -97,7 +99,7 @@ class World:
                 raise
             raise LostRank(
                 f"Rank {self.rank} lost touch with another, which has died or has not answered within runtime.timeout "
-                f"({self.timeout}). The same command resumes the run."
+                f"({self.timeout}). The same command resumes the run.\nThe cause given: {error}"
             ) from error
 
     @contextmanager
@@ -158,8 +160,9 @@ def join_world(tp: int = 1, timeout: timedelta = DEFAULT_TIMEOUT) -> World:
 
 
 def _leave_world() -> None:
-    faulthandler.dump_traceback_later(60, exit=True, file=2)  # leaving can block on ranks that are gone
+    signal.alarm(60)  # leaving can block on ranks that are gone, and a launcher takes this end for a crash
     dist.destroy_process_group()
+    signal.alarm(0)
     # Gloo's threads outlive that, and need the GIL to drop their last tensors. If they are still waiting for it when
     # Python stops, the process aborts. Nothing can join them while DeepSpeed refers to their groups.
     time.sleep(0.25)

@@ -78,7 +78,7 @@ def test_the_sizes_and_the_summary_are_true_and_the_refit_helps(run, trained):
     assert (summary["method"], summary["tokens"]) == ("cocurve", 0)
     assert summary["kl"] == pytest.approx(held_out_kl(load(run / "model"), trained, run), rel=1e-3)
     source = open_model(str(trained))
-    (ids,) = (load_file(path)["ids"] for path in run.glob("cocurve/*/units-*"))
+    (ids,) = (load_file(path)["ids"] for path in run.glob("cocurve/*/units.safetensors"))
     mask = torch.zeros(Units(source.architecture).count, dtype=torch.bool).index_fill(0, ids, True)
     unfitted = slice_model(source, mask).load(torch.float32, torch.device("cpu"))
     assert summary["kl"] < 0.7 * held_out_kl(unfitted, trained, run)

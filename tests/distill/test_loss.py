@@ -12,7 +12,7 @@ from tests import tiny
 
 @pytest.fixture(autouse=True)
 def small_chunks(monkeypatch):
-    monkeypatch.setitem(loss._CHUNK_LOGITS, "cpu", 16 * 101)
+    monkeypatch.setitem(loss.CHUNK_LOGITS, "cpu", 16 * 101)
 
 
 def heads(tokens, student_rows=101, teacher_rows=101, dtype=torch.float32):
@@ -32,7 +32,7 @@ def test_value_and_gradients_equal_the_naive_loss(tokens, rows, dtype, tolerance
     naive = F.kl_div(*log_probabilities(student, teacher), log_target=True, reduction="sum")
     fused = fused_kl(student, teacher)
     assert fused.item() == pytest.approx(naive.item(), rel=tolerance)
-    for ours, theirs in zip(*(torch.autograd.grad(0.3 * each, student) for each in (fused, naive)), strict=True):
+    for ours, theirs in zip(*(torch.autograd.grad(0.3 * each, student[:2]) for each in (fused, naive)), strict=True):
         assert (ours - theirs).norm() <= tolerance * theirs.norm()
 
 

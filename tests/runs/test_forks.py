@@ -10,6 +10,7 @@ from safetensors.torch import load_file
 import dsprune
 from dsprune.cli import main
 from dsprune.distill.checkpoint import Checkpoint
+from dsprune.forking import settings_from
 from tests import tiny
 from tests.runs.reading import scalars, snapshot
 
@@ -56,6 +57,23 @@ def test_a_new_budget_and_learning_rate_move_the_cut_and_keep_the_place(parent, 
     assert row_of(at(tmp_path, 60)) == row_of(at(parent, 10)) + 50 * 4
 
 
+def test_the_parents_command_with_a_larger_budget_keeps_its_rows(parent, trained, text, tmp_path):
+    dsprune.prune(trained, data=text, fork=at(parent, 30), out=tmp_path, tokens=42 * STEP)
+    assert row_of(at(tmp_path, 42)) == row_of(at(parent, 30)) + 12 * 4
+    assert not (tmp_path / "own-text").exists()
+
+
+def test_a_dry_run_secures_the_checkpoint_and_rehearses_what_is_left(parent, tmp_path):
+    moved = shutil.copytree(at(parent, 30), tmp_path / "moved")
+    result = dsprune.prune(fork=moved, out=tmp_path / "run", dry_run=True)
+    assert result["tokens_per_second"].keys() == {"in recovery"}
+    hours = [dsprune.plan(fork=moved, tokens=steps * STEP)["hours"] for steps in (60, 90)]
+    assert hours[1] == pytest.approx(2 * hours[0])
+    shutil.rmtree(moved)
+    assert dsprune.prune(fork=moved, out=tmp_path / "run")["resumed_from_step"] == 30
+    assert not (tmp_path / "run/parent").exists()
+
+
 def test_a_finished_run_goes_on_with_other_data(parent, tmp_path):
     (tmp_path / "more.jsonl").write_text("".join(json.dumps({"text": t}) + "\n" for t in tiny.sentences(300, seed=5)))
     options = {"data": tmp_path / "more.jsonl", "own_text": 0, "train.warmup_steps": 4}
@@ -69,6 +87,8 @@ def test_a_finished_run_goes_on_with_other_data(parent, tmp_path):
 def test_a_fork_may_fix_the_gate_gradient_norm(parent, tmp_path):
     dsprune.prune(fork=at(parent, 10), out=tmp_path, digs={"c_g": 0.123})
     assert scalars(tmp_path)["gates/c_g"][11] == pytest.approx(0.123, rel=0.05)
+    assert settings_from({"fork": at(tmp_path, 10), "out": "other"}).digs.c_g == 0.123
+    assert settings_from({"fork": at(tmp_path, 10), "out": "other", "digs.c_g": None}).digs.c_g is None
 
 
 @pytest.mark.parametrize(

@@ -51,6 +51,12 @@ def test_the_batch_is_the_same_on_any_number_of_ranks(llama_70b):
     assert plans[-1]["settings"]["tp"] == 4096 // 512
 
 
+def test_idle_ranks_cost_hours_and_a_model_beyond_one_device_writes_no_text(llama_70b):
+    busy, half_idle = (dsprune.plan(llama_70b, ranks=ranks, tp=4, **LARGE) for ranks in (2048, 4096))
+    assert half_idle["hours"] == pytest.approx(busy["hours"])
+    assert busy["settings"]["own_text"] == 0
+
+
 def test_the_published_recipe_is_valid(llama_70b, request, capsys):
     recipe = request.config.rootpath / "examples/published-run.yaml"
     main(["plan", str(llama_70b), "--config", str(recipe), "--data", "shards", "--json"])
@@ -90,6 +96,10 @@ def test_a_dry_run_does_each_kind_of_work_and_begins_nothing(trained, text, tmp_
     assert {path.name for path in tmp_path.iterdir()} <= {"run.json", "data", ".dsprune.lock"}
     if job["tokens"]:
         assert 0 < result["tokens_per_hour"] < 3600 * max(result["tokens_per_second"].values())
+        prepared = (tmp_path / "data/corpus.json").stat().st_mtime_ns
+        with pytest.raises(dsprune.UserError, match="not a multiple"):
+            dsprune.prune(trained, **job | {"batch_tokens": 100})
+        assert (tmp_path / "data/corpus.json").stat().st_mtime_ns == prepared
         assert dsprune.prune(trained, **job | {"method": "digs"})["resumed_from_step"] is None
 
 

@@ -13,6 +13,7 @@ from safetensors.torch import load_file
 
 import dsprune
 from dsprune.cli import main
+from dsprune.data import Mixture, storage
 from dsprune.distill import loss, pair
 from dsprune.distill.checkpoint import Checkpoint
 from dsprune.distill.loop import Loop
@@ -145,6 +146,25 @@ def test_a_full_disk_loses_nothing_that_is_saved(command, undisturbed, tmp_path)
         assert job.statuses() == [1, 1]
     assert "Cannot write" in job.log.read_text()
     assert snapshot(run / "checkpoints") == before
+
+
+def test_an_outage_of_the_data_saves_and_asks_for_another_try(command, undisturbed, tmp_path, monkeypatch, capsys):
+    run, read = tmp_path / "run", Mixture.read
+    rewind(undisturbed, run, 100)
+    progress = Checkpoint.open(max(run.glob("checkpoints/step-*"))).state["progress"]
+
+    def timing_out():
+        raise TimeoutError("the store is down")
+
+    def failing(text, rows):
+        return storage.retried("shard", timing_out) if rows[0] >= progress["row"] + 3 * 4 else read(text, rows)
+
+    monkeypatch.setattr(storage, "PAUSES", [0])
+    monkeypatch.setattr(Mixture, "read", failing)
+    with pytest.raises(SystemExit, match="75"):
+        main(command(run, "--checkpoint-every", "1h"))
+    assert "cannot read shard: the store is down" in capsys.readouterr().err
+    assert max(steps(run)) == progress["step"] + 3
 
 
 def poisoned(job, bad_steps, what):
