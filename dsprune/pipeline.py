@@ -21,7 +21,7 @@ from dsprune.distill.checkpoint import StudentState
 from dsprune.export.hf import export_hf
 from dsprune.forking import settings_from
 from dsprune.models.folder import open_model
-from dsprune.parallel.hardware import memory_bytes, peak_memory_bytes, release_engines, reuse_freed_memory
+from dsprune.parallel.hardware import memory_bytes, peak_memory_bytes, release_memory, reuse_freed_memory
 from dsprune.parallel.world import World, join_world
 from dsprune.preparation import Job, prepare
 from dsprune.report import summary
@@ -80,7 +80,7 @@ def _run(job: Job, run: RunFolder, world: World) -> dict[str, Any]:
         held_out = job.text.held_out(settings.train.validation_tokens)
     first_student = partial(_first_student, job, run, world)
     student, figures = training.run(first_student, held_out) if settings.tokens else (first_student(), _NO_TRAINING)
-    release_engines()
+    release_memory()
     world.on_main(lambda: None if run.model.exists() else export_hf(student.model, run.model), slow=True)
     return {
         "method": settings.method,

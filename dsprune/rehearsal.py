@@ -103,7 +103,7 @@ class Rehearsal:
         settings, units = loop.settings, Units(student.model.architecture, origin=self.job.student.architecture)
         with self._timed("loading"):
             trainer = Trainer(self.world, settings, student, self.job.teacher, tokens)
-        learner = GateLearner(trainer, settings, units, tokens, round(tokens / settings.batch_tokens))
+        learner = GateLearner(trainer, settings, units, tokens, max(round(tokens / settings.batch_tokens), 1))
         speed, last = self._speed(loop, trainer, learner), self._save(loop, trainer, learner)
         return speed, last.student.sliced(
             *self.world.on_main(lambda: cut(last, units, settings.sparsity, settings.align))

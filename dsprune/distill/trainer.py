@@ -17,7 +17,7 @@ from dsprune.distill.pieces import Pieces
 from dsprune.models.source import ModelSource
 from dsprune.parallel import blocks, zero
 from dsprune.parallel.ds_config import engine_config
-from dsprune.parallel.hardware import release_engines
+from dsprune.parallel.hardware import release_memory
 from dsprune.parallel.split import piece
 from dsprune.parallel.tensor import ModelShare
 from dsprune.parallel.world import World
@@ -43,7 +43,7 @@ class Trainer:
         """What is compiled follows from the whole stage's tokens, so that a resumed run rounds as the first did."""
         self.world, self.settings, self.start = world, settings, start
         self.optimizer_steps = start.optimizer_steps
-        release_engines()
+        release_memory()
         zero.start_deepspeed()
         config = engine_config(settings, start.model.architecture, world)
         self._vocabulary_size = min(model.architecture.config.vocab_size for model in (start.model, teacher))
@@ -72,6 +72,7 @@ class Trainer:
             deepspeed.zero.register_external_parameter(pair, model.get_output_embeddings().weight)
         self.engine = zero.start_engine(pair, self._optimizer(), config, world, bool(self.share.seq_len))
         zero.restore_masters(self.student, self.share.weights, world)
+        release_memory()
         moments = {name: self.share.split.share(tensors, world.tensor.rank) for name, tensors in start.moments.items()}
         zero.restore_moments(self.engine, self.student, moments, start.optimizer_steps, world)
 

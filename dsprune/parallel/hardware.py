@@ -67,10 +67,12 @@ def matrix_flops(device: torch.device, dtype: DTypeName) -> float:
     return 2 * size**3 / min(times)
 
 
-def release_engines() -> None:
-    """A closed engine lives on in reference cycles."""
+def release_memory() -> None:
+    """A closed engine lives on in reference cycles, and building one leaves large holes in the heap."""
     gc.collect()
     torch.cuda.empty_cache()
+    if platform.libc_ver()[0] == "glibc":
+        ctypes.CDLL(None).malloc_trim(0)
 
 
 def check_fits(parameters: int, dtype: DTypeName, device: torch.device, who_needs: str, advice: str = "") -> None:

@@ -64,13 +64,8 @@ class Footprint:
 
     def training(self, micro_batch: int, recompute: bool, frugal: bool) -> dict[str, float]:
         """Bytes by use."""
-        settings, student, kind, width, tp = (
-            self.settings,
-            self.student,
-            self.machine.kind,
-            self._width,
-            self.settings.tp,
-        )
+        settings, student, width, tp = self.settings, self.student, self._width, self.settings.tp
+        kind = self.machine.kind
         weights = self._student_parameters + self.teacher.parameters
         sharded = self._data_ranks > 1
         block = max(model.matrix_parameters(layer) for model in (student, self.teacher) for layer in model.layers) / tp
@@ -83,7 +78,7 @@ class Footprint:
         gradients = (width + 8 * sharded) * block + (3 * width + 4) * table * (not settings.train.freeze_embeddings)
         tokens = micro_batch * settings.seq_len
         logits = min(CHUNK_LOGITS[kind], tokens * student.config.vocab_size / tp)
-        # A heap keeps holes where gathers were, and where the student's pieces lay before DeepSpeed joined them.
+        # A heap keeps holes where gathers were, and where the optimizer's step had its copies.
         holes = (gathered / 4 + width * self._student_parameters / self.machine.ranks) * (kind == "cpu")
         passing = {
             "gathered weights": gathered,
