@@ -12,7 +12,7 @@ from dsprune import files, tensor_files
 from dsprune.console import say
 from dsprune.distill.checkpoint import UNITS, Checkpoint, checksum, find_damage, link_checkpoint
 from dsprune.distill.trainer import Trainer
-from dsprune.errors import UserError
+from dsprune.errors import UserError, blaming
 from dsprune.manifest import FORMAT_VERSION, MANIFEST, read_manifest, write_manifest
 from dsprune.models.weights import MOMENTS
 from dsprune.parallel.world import World
@@ -42,6 +42,7 @@ class CheckpointStore:
                     files.sync(file)
             checksums = {name: value for part in world.gather(own) for name, value in part.items()}
 
+            @blaming(f"Cannot write {path}")
             def describe() -> None:
                 student.model.write_description(partial)
                 seeds = {} if student.values is None else {"values": student.values}
