@@ -139,7 +139,9 @@ class Trainer:
         model = zero.load_sharded(source, dtype, world, config)
         blocks.choose_attention(model, world.device, dtype, settings.seq_len)
         layers = model.get_submodule(source.architecture.family.layers)
-        blocks.compile_blocks(layers, source.architecture, passes / world.size, world.device, settings.runtime.compile)
+        # Torch 2.11 compiles megatron's layers without complaint, and the model then trains wrongly.
+        policy = "never" if world.tensor.size > 1 and torch.__version__ < "2.13" else settings.runtime.compile
+        blocks.compile_blocks(layers, source.architecture, passes / world.size, world.device, policy)
         return model
 
     def _optimizer(self) -> torch.optim.AdamW:
