@@ -7,6 +7,7 @@ from dsprune.data.inspection import inspect
 from dsprune.data.mixture import Mixture
 from dsprune.data.own_text import OwnText
 from dsprune.data.packing import pack
+from dsprune.data.pictures import Picture
 from dsprune.data.preparing import prepare
 from dsprune.data.sources import check_sources
 from dsprune.data.storage import absolute
@@ -17,6 +18,7 @@ __all__ = [
     "Corpus",
     "Mixture",
     "OwnText",
+    "Picture",
     "Prefetcher",
     "Stream",
     "absolute",

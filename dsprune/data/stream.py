@@ -1,7 +1,7 @@
 """The endless sequence of training rows, as a pure function of the row's number."""
 
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 import numpy as np
 import torch
@@ -10,6 +10,7 @@ from dsprune.data.background import each
 from dsprune.data.cache import Cache
 from dsprune.data.documents import IGNORED
 from dsprune.data.in_place import CACHE_BYTES, AnyShard, runs_at_once
+from dsprune.data.pictures import Picture
 from dsprune.data.rows import ChatRows, TextRows
 from dsprune.data.shards import Shard
 from dsprune.data.shuffle import keyed, shuffled, shuffled_nearby
@@ -17,6 +18,7 @@ from dsprune.data.storage import is_remote
 from dsprune.errors import UserError
 
 FEW_RUNS = 8
+TENSORS = ("input_ids", "position_ids", "loss_mask", "labels", "lengths", "image_mask")
 
 
 @dataclass(frozen=True)
@@ -28,13 +30,27 @@ class Batch:
     loss_mask: torch.Tensor  # whether the output at this position is scored
     labels: torch.Tensor  # the token that this position predicts, or -100
     lengths: torch.Tensor  # one a row: the tokens that are not padding
+    # Left out, these two are filled in for rows with no images.
+    image_mask: torch.Tensor = None  # type: ignore[assignment]  # where an image's features replace the embedding
+    pictures: tuple[tuple[Picture, ...], ...] = ()  # those of each row, in order
+
+    def __post_init__(self) -> None:
+        if not any(self.pictures):
+            object.__setattr__(self, "image_mask", torch.zeros_like(self.input_ids, dtype=torch.bool))
+            object.__setattr__(self, "pictures", ((),) * len(self))
 
     @classmethod
     def joined(cls, batches: Sequence["Batch"]) -> "Batch":
-        return cls(*map(torch.cat, zip(*(vars(batch).values() for batch in batches), strict=True)))
+        tensors = {name: torch.cat([getattr(batch, name) for batch in batches]) for name in TENSORS}
+        return cls(**tensors, pictures=tuple(row for batch in batches for row in batch.pictures))
 
     def __getitem__(self, rows: slice | torch.Tensor) -> "Batch":
-        return Batch(*(tensor[rows] for tensor in vars(self).values()))
+        pictures = tuple(self.pictures[row] for row in torch.arange(len(self))[rows].tolist())
+        return Batch(**{name: getattr(self, name)[rows] for name in TENSORS}, pictures=pictures)
+
+    def decoded(self) -> "Batch":
+        """The same rows, with the pixels of their pictures in memory."""
+        return replace(self, pictures=tuple(tuple(picture.decoded() for picture in row) for row in self.pictures))
 
     def __len__(self) -> int:
         return len(self.lengths)
@@ -108,7 +124,7 @@ class Stream:
             order, turn = epochs[epoch]
             tasks.append((turn, self._number(place, order), at))
         each(fill, sorted(tasks), remote=self.remote)  # rows of one block come together
-        return Batch(*map(torch.from_numpy, (ids, positions, labels != IGNORED, labels, lengths)))
+        return Batch(*map(torch.from_numpy, (ids, positions, labels != IGNORED, labels, lengths)))  # type: ignore[arg-type]
 
     def _keys(self, epoch: int) -> tuple[int, int]:
         """Later epochs cut the text at other places, so the part-window that is left over changes too."""
