@@ -10,6 +10,7 @@ from dsprune.cocurve.scoring import Judge
 from dsprune.cocurve.streaming import StreamedModel
 from dsprune.data import Batch
 from dsprune.models.source import ModelSource
+from dsprune.models.tower import see
 from dsprune.parallel.world import World
 from dsprune.preparation import Job
 
@@ -20,7 +21,7 @@ _PART_TOKENS = 2048
 def assess(model: ModelSource, job: Job, held_out: Batch | None, world: World) -> dict[str, Any]:
     """Figures for the summary. A run that has scored its held-out rows already passes None."""
     settings, own = job.settings, job.text.own_held_out()
-    positions = (source.architecture.config.max_position_embeddings for source in (model, job.teacher))
+    positions = (source.architecture.positions for source in (model, job.teacher))
     length = min(LONGER * settings.seq_len, *positions)
     named = own | {"long": job.text.long_held_out(length), "held out": held_out}
     sets = {
@@ -32,6 +33,8 @@ def assess(model: ModelSource, job: Job, held_out: Batch | None, world: World) -
     if sets:
         dtype = getattr(torch, settings.dtype)
         teacher, student = (StreamedModel(source, dtype, world.device, length) for source in (job.teacher, model))
+        for part in (part for rows in sets.values() for part in rows.parts):
+            see(part.images, student.tower, teacher.tower)
         quality = dict(zip(sets, Judge(teacher, list(sets.values()))(student), strict=True))
     long = quality.get("long")
     return {

@@ -51,6 +51,7 @@ def _path_as_text(value: Any) -> Any:
 
 
 Count = Annotated[int, BeforeValidator(parse_count), Field(gt=0)]
+Budget = Annotated[int, BeforeValidator(parse_count), Field(ge=0)]
 Steps = Annotated[int, Field(ge=0)]
 Positive = Annotated[float, Field(gt=0)]
 NonNegative = Annotated[float, Field(ge=0)]
@@ -79,7 +80,24 @@ class TrainSettings(Section):
     freeze_embeddings: bool = _by_rule("Leave the embeddings and the output head as they are.")
     dense_steps: Steps = _by_rule("Steps of distillation before pruning starts.")
     validation_tokens: Count = _by_rule("Most held-out tokens that are scored.")
+    cross_entropy: Annotated[float, Field(ge=0, le=1)] = Field(
+        0.0, description="Share of the loss that is cross-entropy on the text. The rest is KL from the teacher."
+    )
     own_text_tokens: Count = _by_rule("Tokens that the model writes, besides those held out.")
+
+
+class SftSettings(Section):
+    tokens: Budget = Field(0, description="The last of `--tokens`, spent on supervised fine-tuning.")
+    lr: Positive = _by_rule("Its peak learning rate.")
+
+
+class ImageSettings(Section):
+    max_pixels: Count | None = Field(None, description="Larger images are scaled down. Unset: 512 × 512.")
+    most_bad: Annotated[float, Field(ge=0, le=1)] = Field(
+        0.01, description="Largest share of the images that is skipped for not decoding."
+    )
+    prune_tower: bool = Field(False, description="The image encoder's FFN channels share the budget.")
+    text_only: bool = Field(False, description="Prune a vision-language model although the data has no images.")
 
 
 class DigsSettings(Section):
@@ -127,10 +145,13 @@ class RuntimeSettings(Section):
 class Settings(Section):
     model: Location = Field(description="A model folder, or a name on the Hugging Face Hub.")
     out: Location = Field(description="The run's folder.")
-    sparsity: Share = Field(description="Share of the attention and FFN weights to remove, such as 0.3.")
-    tokens: Annotated[int, BeforeValidator(parse_count), Field(ge=0)] = Field(
-        0, description="All the training tokens that the run may spend, such as 250k or 100B."
-    )
+    sparsity: Share = _by_rule("Share of the attention and FFN weights to remove, such as 0.3.")
+    params: Count | None = Field(None, description="Instead: the parameters that the whole model keeps, such as 100M.")
+    target_config: Location | None = Field(None, description="Instead: a model or config.json whose sizes to take.")
+    shape: Literal["per-layer", "uniform"] = _by_rule("`per-layer` (best quality), or `uniform` for a stock config.")
+    layers: Count | None = Field(None, description="Layers to keep. Unset: all.")
+    hidden_size: Count | None = Field(None, description="Channels of the residual stream to keep. Unset: all.")
+    tokens: Budget = Field(0, description="All the training tokens that the run may spend, such as 250k or 100B.")
     method: Literal["cocurve", "digs", "cocurve+digs"] = _by_rule(
         "`cocurve`, `digs`, `cocurve+digs`, or `auto` to choose by the budget."
     )
@@ -160,14 +181,29 @@ class Settings(Section):
     ds_config: Location | None = Field(None, description="Your own DeepSpeed JSON.")
     align: Count = _by_rule("FFN widths are multiples of this.")
     train: TrainSettings = Field(default_factory=lambda: TrainSettings.model_validate({}))
+    sft: SftSettings = Field(default_factory=lambda: SftSettings.model_validate({}))
+    images: ImageSettings = Field(default_factory=lambda: ImageSettings.model_validate({}))
     digs: DigsSettings = Field(default_factory=lambda: DigsSettings.model_validate({}))
     cocurve: CoCurveSettings = Field(default_factory=lambda: CoCurveSettings.model_validate({}))
     published: PublishedSettings = Field(default_factory=lambda: PublishedSettings.model_validate({}))
     runtime: RuntimeSettings = Field(default_factory=lambda: RuntimeSettings.model_validate({}))
 
     @model_validator(mode="after")
-    def _milestones_come_first(self) -> Self:
-        if any(milestone >= self.sparsity for milestone in self.milestones):
+    def _has_one_goal(self) -> Self:
+        if not (self.sparsity or self.params or self.target_config or self.layers or self.hidden_size):
+            raise ValueError("goal is missing. Give --sparsity, --params, --target-config, --layers or --hidden-size")
+        if self.target_config:
+            others = {flag(key): getattr(self, key) for key in ("params", "layers", "hidden_size")}
+            others |= {"--shape per-layer": self.shape == "per-layer", "images.prune_tower": self.images.prune_tower}
+            if other := next(filter(others.get, others), None):
+                raise ValueError(f"sizes in --target-config leave nothing for {other} to decide")
+        return self
+
+    @model_validator(mode="after")
+    def _parts_agree(self) -> Self:
+        if self.sft.tokens > self.tokens:
+            raise ValueError(f"sft.tokens, {self.sft.tokens:,}, are part of --tokens, which is only {self.tokens:,}")
+        if self.sparsity and any(milestone >= self.sparsity for milestone in self.milestones):
             raise ValueError(f"milestones must all be below the sparsity, {self.sparsity:g}")
         if self.data_weights is not None and len(self.data_weights) != len(self.data):
             raise ValueError(
@@ -193,6 +229,10 @@ class Settings(Section):
     @property
     def sparsity_before_training(self) -> float:
         return self.cocurve_stops[-1] if self.uses_cocurve else 0
+
+    @property
+    def distill_tokens(self) -> int:
+        return self.tokens - self.sft.tokens
 
     @property
     def batch_rows(self) -> int:

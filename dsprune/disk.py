@@ -13,7 +13,7 @@ def checkpoint_bytes(settings: Settings, student: Architecture, sparsity: float 
     """By default of the largest, which are those before the cut."""
     if sparsity is None:
         sparsity = settings.sparsity_before_training
-    frozen = settings.train.freeze_embeddings * student.embedding_parameters
+    frozen = student.frozen_parameters(settings.train.freeze_embeddings)
     return 12 * (student.parameters_at(sparsity) - frozen) + _width(student) * frozen
 
 
@@ -32,9 +32,8 @@ def run_bytes(settings: Settings, student: Architecture, periodic: bool) -> floa
         gated = [each for each in settings.milestones if each > settings.sparsity_before_training]
         large = settings.uses_gates * (1 + bool(settings.train.dense_steps) + len(gated))
         large += periodic * (settings.runtime.keep_checkpoints + 1)
-        checkpoints = large * checkpoint_bytes(settings, student) + checkpoint_bytes(
-            settings, student, settings.sparsity
-        )
+        checkpoints = large * checkpoint_bytes(settings, student)
+        checkpoints += (1 + bool(settings.sft.tokens)) * checkpoint_bytes(settings, student, settings.sparsity)
     return total + max(spilled, checkpoints)
 
 

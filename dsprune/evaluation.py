@@ -13,11 +13,12 @@ from dsprune.data import Batch, Corpus, check_sources, prepare
 from dsprune.distill.pair import Pair, Quality, micro_batches
 from dsprune.errors import UserError
 from dsprune.models.folder import check_same_tokenizer, open_model, open_tokenizer
+from dsprune.models.tower import Tower
 from dsprune.parallel.hardware import check_fits, fast_dtype, reuse_freed_memory
 from dsprune.report.speed import serving_speeds
 from dsprune.report.summary import table
 from dsprune.run_folder import RunFolder
-from dsprune.units.layout import Units
+from dsprune.units.layout import prunable
 
 _PASS_TOKENS = 2048
 
@@ -56,9 +57,14 @@ def evaluate(
     dtype = dtype or fast_dtype(device)
     check_fits(sum(source.architecture.parameters for source in sources), dtype, device, "The two models need")
     models = [source.load(getattr(torch, dtype), device) for source in sources]
-    quality = score(Pair(*models), rows, device)
+    for model, source in zip(models, sources, strict=True):
+        if getattr(source.architecture.text, "attn_logit_softcapping", None):
+            model.set_attn_implementation("eager")  # the default ignores the cap
+    towers = [Tower.of(source, getattr(torch, dtype), device) for source in sources]
+    quality = score(Pair(models[0], models[1], towers), rows, device)
+    vision = sources[0].architecture.vision_ffn != sources[1].architecture.vision_ffn
     result: dict[str, Any] = {
-        "sparsity": 1 - Units(sources[0].architecture).total_cost / Units(sources[1].architecture).total_cost,
+        "sparsity": 1 - prunable(sources[0].architecture, vision) / prunable(sources[1].architecture, vision),
         "kl": quality.kl,
         "top1_agreement": quality.top1_agreement,
         "scored_tokens": quality.scored_tokens,

@@ -8,11 +8,12 @@ from typing import Any
 from dsprune.config import Settings, flatten, parse_settings
 from dsprune.console import say
 from dsprune.errors import UserError, blaming
-from dsprune.manifest import read_manifest
+from dsprune.manifest import SLICED_STAGES, read_manifest
 
 PARENT = "parent"  # in the fork's folder, the checkpoint as it came, until the fork has one of its own
 # What the checkpoint's tensors embody.
-_SETTLED = ("sparsity", "method", "align", "train.freeze_embeddings", "cocurve.", "published.", "curvature")
+_GOAL = ("sparsity", "params", "target_config", "shape", "layers", "hidden_size", "images.prune_tower")
+_SETTLED = (*_GOAL, "method", "align", "train.freeze_embeddings", "cocurve.", "published.", "curvature")
 _OF_THE_ROWS = ("seq_len", "seed", "own_text")
 
 
@@ -47,7 +48,7 @@ def state_of_fork(manifest: dict[str, Any], record: Mapping[str, Any]) -> dict[s
     changed += [key for key in _OF_THE_ROWS if parent["settings"][key] != record["settings"][key]]
     if changed:
         say(f"The fork's {changed[0]} is not the parent's, so it reads its rows from the first.")
-        progress |= {"row": 0, "first_row": 0}
+        progress |= {"row": 0, "first_row": 0, "sft_start_row": 0}
     if progress["stage"] == "done":  # its learning rate has fallen to zero
         progress |= {"stage": "recover", "stage_start_tokens": progress["tokens"], "warmup_start": progress["step"]}
     return manifest["state"] | {"progress": progress}
@@ -68,7 +69,7 @@ def _outdated(parent: Settings, given: Mapping[str, Any]) -> set[str]:
 
 
 def _reached(state: dict[str, Any], settings: Settings) -> float:
-    if state["progress"]["stage"] in ("cut", "recover", "done"):
+    if state["progress"]["stage"] in ("cut", *SLICED_STAGES):
         return settings.sparsity
     return state["method"]["sparsity"] if state["method"] else settings.sparsity_before_training
 
@@ -83,5 +84,7 @@ def _check(settings: Settings, parent: Settings, state: dict[str, Any]) -> None:
             f"--tokens counts the {spent:,} that {settings.fork} has spent, so {settings.tokens:,} leaves too few. "
             f"Give at least {least}."
         )
+    if state["progress"]["stage"] == "sft" and not settings.sft.tokens:
+        raise UserError(f"{settings.fork} has come to supervised fine-tuning, so a fork of it needs sft.tokens.")
     if passed := [each for each in settings.milestones if each <= _reached(state, parent)]:
         raise UserError(f"{settings.fork} is already past the milestone {passed[0]:g}.")

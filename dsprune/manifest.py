@@ -8,8 +8,9 @@ from typing import Any
 
 from dsprune.errors import UserError
 
-FORMAT_VERSION = 2
+FORMAT_VERSION = 3
 MANIFEST = "checkpoint.json"
+SLICED_STAGES = "recover", "sft", "done"
 
 
 def read_manifest(folder: Path) -> dict[str, Any]:
@@ -34,7 +35,7 @@ class Outset:
     @classmethod
     def at(cls, folder: Path) -> "Outset":
         progress = read_manifest(folder)["state"]["progress"]
-        return cls(folder, progress["stage"] in ("recover", "done"), progress["tokens"])
+        return cls(folder, progress["stage"] in SLICED_STAGES, progress["tokens"])
 
 
 def write_manifest(folder: Path, values: dict[str, Any]) -> None:

@@ -67,7 +67,7 @@ def prune_with(settings: Settings, dry_run: bool) -> dict[str, Any]:
 
 def _run(job: Job, run: RunFolder, world: World) -> dict[str, Any]:
     settings = job.settings
-    say(summary.describe_plan(settings, job.student.architecture, job.text, world))
+    say(summary.describe_plan(settings, job.goal, job.text, world))
     if lender := settings.curvature:
         world.on_main(lambda: run.borrow_from(RunFolder(Path(lender))), slow=True)
     if settings.tokens:
@@ -86,7 +86,7 @@ def _run(job: Job, run: RunFolder, world: World) -> dict[str, Any]:
         "method": settings.method,
         "teacher": settings.teacher or settings.model,
         "calibration_tokens": round(job.text.tokens_in(job.calibration_rows)),
-        **summary.sizes(job.student.architecture, student.model.architecture),
+        **summary.sizes(job.goal, student.model.architecture),
         **figures,
         **assess(open_model(str(run.model)), job, None if settings.tokens else held_out, world),
     }
@@ -96,7 +96,7 @@ def _rehearse(job: Job, run: RunFolder, world: World) -> dict[str, Any]:
     from dsprune.rehearsal import Rehearsal, shortened
 
     settings, student, scratch = job.settings, job.student.architecture, run.rehearsal()
-    say(summary.describe_plan(settings, student, job.text, world))
+    say(summary.describe_plan(settings, job.goal, job.text, world))
     needed, free = disk.run_bytes(settings, student, periodic=True), shutil.disk_usage(run.path).free
     with ExitStack() as stack:
         world.on_main(lambda: stack.enter_context(files.scratch(scratch.path)))
@@ -120,7 +120,9 @@ def _first_student(job: Job, run: RunFolder, world: World) -> StudentState:
     if not job.settings.uses_cocurve:
         return StudentState.fresh(job.student)
     milestones = run.milestones(job.settings.milestones)
-    return protocols.prune(Stage(world, job.settings, job.student, job.text, run.rounds, run.curvature, milestones))
+    return protocols.prune(
+        Stage(world, job.settings, job.goal, job.student, job.text, run.rounds, run.curvature, milestones)
+    )
 
 
 def _write_own_text(writer: Writer, job: Job, world: World) -> None:

@@ -12,6 +12,7 @@ from dsprune.config import Settings, parse_settings
 from dsprune.console import gibibytes, short
 from dsprune.errors import DoesNotFit, UserError
 from dsprune.forking import settings_from
+from dsprune.goals import settle_goal
 from dsprune.gpus import GPUS
 from dsprune.layout import Placement
 from dsprune.manifest import Outset
@@ -48,6 +49,7 @@ def plan_with(asked: Settings, device: str, ranks: int | None, utilization: floa
         raise UserError(f"--tp {asked.tp} needs a multiple of {asked.tp} ranks, not {ranks}.")
     student = open_architecture(asked.model)
     teacher = open_architecture(asked.teacher) if asked.teacher else student
+    asked, goal = settle_goal(asked, student)
     outset = Outset.at(Path(asked.fork)) if asked.fork else None
     footprint = _first_fit(asked, lambda count: Placement(student, teacher, _machine(device, count), outset), ranks)
     resolved, machine = footprint.settings, footprint.machine
@@ -60,7 +62,7 @@ def plan_with(asked: Settings, device: str, ranks: int | None, utilization: floa
         "settings": {key: value for key, value in resolved.flat().items() if key != "out"},
         "layout": describe_layout(resolved, machine.ranks, device),
         "dense_parameters": student.parameters,
-        "parameters": round(student.parameters_at(resolved.sparsity)),
+        "parameters": round(goal.parameters),
         "memory_bytes": {use: round(size) for use, size in footprint.peak().items() if size},
         "available_bytes": machine.memory,
         "offloaded_bytes": round(footprint.offloaded_bytes) if resolved.tokens else 0,
@@ -146,7 +148,7 @@ def _flops(layout: Footprint) -> float:
         return 2 * (model.block_parameters + attention)
 
     def head(model: Architecture) -> float:
-        return 2 * model.config.vocab_size * model.hidden_size
+        return 2 * model.vocabulary * model.hidden_size
 
     total = 0.0
     if settings.uses_cocurve and not outset:

@@ -10,6 +10,7 @@ from dsprune.config import Settings, parse_settings
 from dsprune.data.writing import Writer
 from dsprune.distill.checkpoint import find_damage, link_checkpoint
 from dsprune.errors import UserError
+from dsprune.goals import settle_goal
 from dsprune.layout import Placement
 from dsprune.manifest import read_manifest
 from dsprune.models.folder import check_same_tokenizer, fingerprint, is_instruct, open_model, open_tokenizer
@@ -18,13 +19,13 @@ from dsprune.parallel.ds_config import check_engine_config, read_ds_config
 from dsprune.parallel.hardware import Machine, fast_dtype, memory_bytes
 from dsprune.parallel.world import World
 from dsprune.run_folder import RunFolder
-from dsprune.units.layout import Units
-from dsprune.units.selector import check_reachable
+from dsprune.units.goal import Goal
 
 
 @dataclass(frozen=True)
 class Job:
     settings: Settings
+    goal: Goal
     student: ModelSource
     teacher: ModelSource
     text: data.Mixture
@@ -57,8 +58,11 @@ def prepare(settings: Settings, run: RunFolder, world: World, dry_run: bool) -> 
     ):
         raise UserError(f"{settings.model} is not the model that the run of --from {settings.fork} began with.")
     placement = Placement(student.architecture, teacher.architecture, _machine(world), world.on_main(run.outset))
+    with world.agreeing(slow=True):
+        settings, goal = settle_goal(settings, student.architecture)
     settings = placement.with_sizes(settings)
-    _check_goals(settings, student)
+    if settings.uses_cocurve:
+        protocols.check(settings, goal)
     with world.agreeing():
         if world.is_main and (dry_run or not run.begun_with()):
             written = disk.run_bytes(settings, student.architecture, periodic=dry_run)
@@ -85,7 +89,7 @@ def prepare(settings: Settings, run: RunFolder, world: World, dry_run: bool) -> 
         if settings.curvature and world.is_main and not run.curvature.exists():
             run.check_can_borrow(RunFolder(Path(settings.curvature)), settings, text.fingerprint)
     writer = Writer(text.own, tokenizer, is_instruct(student, tokenizer), not settings.data) if text.own else None
-    return Job(settings, student, teacher, text, writer, placement)
+    return Job(settings, goal, student, teacher, text, writer, placement)
 
 
 def _open_models(settings: Settings) -> tuple[ModelSource, ModelSource, Any]:
@@ -95,7 +99,7 @@ def _open_models(settings: Settings) -> tuple[ModelSource, ModelSource, Any]:
         check_same_tokenizer(settings.model, settings.teacher)
     count = max(tokenizer.get_vocab().values()) + 1
     for name, model in (settings.model, student), (settings.teacher, teacher):
-        if count > (rows := model.architecture.config.vocab_size):
+        if count > (rows := model.architecture.vocabulary):
             raise UserError(f"The tokenizer has {count} tokens, but {name} has embeddings for only {rows}.")
     return student, teacher, tokenizer
 
@@ -114,17 +118,10 @@ def _machine(world: World) -> Machine:
     return Machine(world.device.type, world.size, memory, world.on_main(lambda: fast_dtype(world.device)))
 
 
-def _check_goals(settings: Settings, student: ModelSource) -> None:
-    for sparsity in *settings.milestones, settings.sparsity:
-        check_reachable(Units(student.architecture), sparsity, settings.align)
-    if settings.uses_cocurve:
-        protocols.check(settings, student.architecture)
-
-
 def _with_absolute_paths(settings: Settings) -> Settings:
     """So that the saved settings mean the same from any directory."""
     given = settings.given()
-    for key in "model", "teacher", "ds_config", "curvature":
+    for key in "model", "teacher", "target_config", "ds_config", "curvature":
         if given.get(key) and Path(given[key]).exists():
             given[key] = str(Path(given[key]).resolve())
     return parse_settings(given | {"data": [data.absolute(source) for source in settings.data]})

@@ -25,7 +25,7 @@ _PUBLISHED = {
 
 
 def default_seq_len(settings: Settings, student: Architecture, conversations: bool) -> int:
-    longest = student.config.max_position_embeddings
+    longest = student.positions
     if settings.seq_len and settings.seq_len > longest:
         raise UserError(f"--seq-len {settings.seq_len} is beyond the {longest} positions that {settings.model} has.")
     by_budget = _clamp(_batch_tokens(settings.tokens or 1) // 8, 512 if conversations else 256, 2048)
@@ -40,8 +40,7 @@ def with_sizes(settings: Settings, student: Architecture, room: float, writes_qu
         settings = _with_cocurve(settings, student, widest, room)
     return _with_own_text(settings, writes_quickly).with_defaults(
         {
-            "align": _clamp(2 ** (widest // 48).bit_length() // 2, 1, 128),
-            "train.freeze_embeddings": settings.tokens < 1000 * student.config.vocab_size,
+            "train.freeze_embeddings": settings.tokens < 1000 * student.vocabulary,
             "train.validation_tokens": _clamp(settings.tokens // 32, 8192, 2**20),
         }
     )
@@ -55,12 +54,18 @@ def _with_method(settings: Settings) -> Settings:
         return sorted(key for key in given if key.startswith(prefixes))
 
     for_gates = asked("digs.", "cocurve.cut_share") + ["train.dense_steps"] * bool(settings.train.dense_steps)
-    gates = for_gates or settings.tokens > MOST_TOKENS_WITHOUT_GATES
+    gates = for_gates or settings.distill_tokens > MOST_TOKENS_WITHOUT_GATES
     settings = settings.with_defaults({"method": "cocurve+digs" if gates else "cocurve"})
-    if settings.uses_gates and not settings.tokens:
+    if settings.uses_gates and not settings.distill_tokens:
         raise UserError("DIGS trains, so it needs a budget, such as --tokens 250k.")
     if settings.teacher and not settings.tokens:
         raise UserError("--teacher is for training, so it needs a budget, such as --tokens 250k.")
+    if settings.train.cross_entropy and not settings.distill_tokens:
+        raise UserError("train.cross_entropy is for distillation, so it needs a budget, such as --tokens 250k.")
+    if settings.sft.lr and not settings.sft.tokens:
+        raise UserError("sft.lr needs sft.tokens.")
+    if settings.sft.tokens and not settings.data:
+        raise UserError("sft.tokens needs --data to fine-tune on.")
     unused = {"cocurve": for_gates, "digs": asked("cocurve.", "published.", "curvature")}.get(settings.method)
     if unused:
         raise UserError(f"The setting {unused[0]} does not apply to --method {settings.method}.")
@@ -144,6 +149,11 @@ def with_schedule(settings: Settings, student: Architecture, tokens_per_step: fl
             ),
         }
     )
+    if settings.sft.tokens:
+        if settings.sft.tokens < settings.batch_tokens:
+            raise UserError(f"sft.tokens cannot be {settings.sft.tokens}: a step has up to {settings.batch_tokens}.")
+        settings = settings.with_defaults({"sft.lr": _rounded(settings.train.lr / 4)})
+    steps = int(settings.distill_tokens / tokens_per_step)
     return _with_gates(settings, steps, scale, other_teacher) if settings.uses_gates else settings
 
 
@@ -155,7 +165,7 @@ def _with_gates(settings: Settings, steps: int, scale: float, other_teacher: boo
             "digs.initial_logit": _rounded(3 + 2 * scale),
         }
     )
-    dense_share = min(settings.train.dense_steps / steps, 0.9)
+    dense_share = min(settings.train.dense_steps / max(steps, 1), 0.9)
     share = dense_share + (1 - dense_share) * (0.5 + 0.35 * scale)
     settings = settings.with_defaults({"digs.prune_share": _rounded(share)})
     pruning_steps = int(settings.digs.prune_share * steps) - settings.train.dense_steps
@@ -172,7 +182,7 @@ def share_with_gates(settings: Settings, outset: Outset | None) -> float:
     if not settings.uses_gates or (outset and outset.is_sliced):
         return 0
     spent = outset.tokens if outset else 0
-    return max(settings.digs.prune_share * settings.tokens - spent, 1) / (settings.tokens - spent)
+    return max(settings.digs.prune_share * settings.distill_tokens - spent, 1) / (settings.tokens - spent)
 
 
 def gate_lr(pruning_steps: int) -> float:

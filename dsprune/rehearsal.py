@@ -21,7 +21,6 @@ from dsprune.parallel.world import World
 from dsprune.preparation import Job
 from dsprune.recipe import share_with_gates
 from dsprune.run_folder import RunFolder
-from dsprune.units.layout import Units
 
 TIMED_STEPS = 2
 
@@ -100,14 +99,12 @@ class Rehearsal:
         }
 
     def _prune(self, loop: Loop, student: StudentState, tokens: float) -> tuple[float, StudentState]:
-        settings, units = loop.settings, Units(student.model.architecture, origin=self.job.student.architecture)
+        settings, goal = loop.settings, self.job.goal
         with self._timed("loading"):
             trainer = Trainer(self.world, settings, student, self.job.teacher, tokens)
-        learner = GateLearner(trainer, settings, units, tokens, max(round(tokens / settings.batch_tokens), 1))
+        learner = GateLearner(trainer, settings, goal, tokens, max(round(tokens / settings.batch_tokens), 1))
         speed, last = self._speed(loop, trainer, learner), self._save(loop, trainer, learner)
-        return speed, last.student.sliced(
-            *self.world.on_main(lambda: cut(last, units, settings.sparsity, settings.align))
-        )
+        return speed, last.student.sliced(*self.world.on_main(lambda: cut(last, goal)))
 
     def _speed(self, loop: Loop, trainer: Trainer, learner: GateLearner | None = None) -> float:
         with self._timed("a first step, with any compiling"):

@@ -1,4 +1,4 @@
-"""The part of a run that spends `--tokens`: DIGS if the method has gates, then recovery."""
+"""The part of a run that spends `--tokens`: DIGS if the method has gates, recovery, and any fine-tuning."""
 
 from collections.abc import Callable
 from contextlib import closing
@@ -12,14 +12,14 @@ from dsprune.digs.schedule import Schedule
 from dsprune.distill.checkpoint import Checkpoint, StudentState
 from dsprune.distill.loop import Loop, Progress
 from dsprune.distill.monitor import Monitor
-from dsprune.distill.recovery import recover
+from dsprune.distill.recovery import fine_tune, recover
 from dsprune.distill.store import CheckpointStore
 from dsprune.forking import state_of_fork
+from dsprune.manifest import SLICED_STAGES
 from dsprune.parallel.world import World
 from dsprune.preparation import Job
 from dsprune.report.summary import trainable_parameters
 from dsprune.run_folder import RunFolder
-from dsprune.units.layout import Units
 
 
 class Training:
@@ -46,17 +46,21 @@ class Training:
         monitor = Monitor(run.tensorboard, first_step, progress.tokens, settings.tokens, world.is_main)
         loop = Loop(world, settings, job.text, held_out, self._store, monitor, progress)
         with closing(monitor), closing(loop), loop.saving_on_signals():
-            if settings.uses_gates and progress.stage not in ("recover", "done"):
-                milestones = run.milestones(settings.milestones)
-                units = Units(student.model.architecture, origin=job.student.architecture)
-                student = Schedule(loop, job.teacher, units, milestones).run(student, resumed)
-            if progress.stage != "done":
+            if settings.uses_gates and progress.stage not in SLICED_STAGES:
+                student = Schedule(loop, job.teacher, job.goal, run.milestones(settings.milestones)).run(
+                    student, resumed
+                )
+            if progress.stage not in ("sft", "done"):
                 student = recover(loop, student, job.teacher)
+            if progress.stage == "sft":
+                loop.read_from(job.text.supervised())
+                student = fine_tune(loop, student, job.teacher)
         return student, {
             **progress.findings,
             "tokens": progress.tokens,
             "steps": progress.step,
-            "epochs": (progress.row - progress.first_row) / job.text.rows_per_epoch,
+            "epochs": ((progress.sft_start_row if settings.sft.tokens else progress.row) - progress.first_row)
+            / job.text.rows_per_epoch,
             "tokens_per_second": progress.timed_tokens / progress.timed_seconds,
             "first_step_seconds": loop.first_step_seconds,
             "embeddings_frozen": settings.train.freeze_embeddings,

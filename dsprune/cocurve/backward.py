@@ -4,10 +4,10 @@ Activation × gradient is then the derivative of the loss by a unit's mask at th
 two such derivatives is an entry of the masks' Fisher matrix, less the terms between positions.
 """
 
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from functools import partial
 from pathlib import Path
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import torch
 from safetensors.torch import load_file, save_file
@@ -36,11 +36,17 @@ class Trace(NamedTuple):
 
 @torch.no_grad()
 def walk_back(
-    model: StreamedModel, calibration: Calibration, spill: Path
+    model: StreamedModel,
+    calibration: Calibration,
+    spill: Path,
+    at_reader: Callable[[int, Tensor, Tensor], None] | None = None,
+    at_input: Callable[[int, Tensor], None] | None = None,
 ) -> Iterator[tuple[Sublayer, Iterator[Trace]]]:
     """The sublayers from last to first, each with a trace for every part. Their inputs wait in the folder `spill`.
 
     Reading a sublayer's traces is what carries the gradient through it, so all must be read, in order.
+    `at_reader` is shown a part's number, the stream and its gradient wherever a norm reads it, and `at_input` the
+    number and the gradient at which the walk ends.
     """
     with files.scratch(spill):
         hidden, contexts = model.enter(calibration.parts)
@@ -54,30 +60,44 @@ def walk_back(
             with torch.enable_grad():
                 head = model.head(final.requires_grad_(), part)
             grads += torch.autograd.grad(head.hidden, final, _sampled_gradient(head, draws[part.scored]))
+            if at_reader:
+                at_reader(len(grads) - 1, final.detach(), grads[-1])
         for sublayer in model.sublayers(reverse=True):
             if not sublayer.is_empty:
                 stored = load_file(spill / sublayer.name)
                 hidden = [stored[str(at)].to(grad.device) for at, grad in enumerate(grads)]
-                yield sublayer, map(partial(_trace, sublayer), hidden, grads, contexts, calibration.real)
+                watchers = (at_reader and partial(at_reader, at) for at in range(len(grads)))
+                yield sublayer, map(partial(_trace, sublayer), hidden, grads, contexts, calibration.real, watchers)
+        for at, grad in enumerate(grads if at_input else ()):
+            at_input(at, grad)  # type: ignore[misc]
 
 
 def _sampled_gradient(head: Head, draws: Tensor) -> Tensor:
     """The gradient of the loss by the hidden states."""
     size, grads = chunk_tokens(len(head.weight), draws.device), []
     for hidden, uniforms in zip(head.hidden.split(size), draws.split(size), strict=True):
-        probabilities = (hidden @ head.weight.T).softmax(-1)
+        logits = head.capped(hidden @ head.weight.T)
+        probabilities = logits.softmax(-1)
         labels = draw(probabilities, uniforms)
         probabilities[torch.arange(len(labels), device=labels.device), labels] -= 1
-        grads.append(probabilities @ head.weight)
+        grads.append(head.before_cap(probabilities, logits) @ head.weight)
     return torch.cat(grads)
 
 
 @torch.no_grad()
-def _trace(sublayer: Sublayer, hidden: Tensor, grad: Tensor, context: Context, real: Tensor) -> Trace:
+def _trace(sublayer: Sublayer, hidden: Tensor, grad: Tensor, context: Context, real: Tensor, watcher: Any) -> Trace:
     """Also carries `grad` back through the sublayer, in place."""
     with torch.enable_grad():
         features = sublayer.features(hidden.requires_grad_(), context)
-    feature_grads, output_grads = grad @ sublayer.output.weight, grad.clone()
-    grad += torch.autograd.grad(features, hidden, feature_grads)[0]
+    output_grads = grad.clone()
+    if sublayer.post_norm:
+        output = sublayer.output(features).requires_grad_()
+        with torch.enable_grad():
+            (output_grads,) = torch.autograd.grad(sublayer.finish(output), output, grad)
+    feature_grads = output_grads @ sublayer.output.weight
+    (sent_back,) = torch.autograd.grad(features, hidden, feature_grads)
+    grad += sent_back
+    if watcher:
+        watcher(hidden.detach(), sent_back)
     rows = (tensor.flatten(0, -2) for tensor in (features, feature_grads, output_grads, token_scales(hidden, real)))
     return Trace(*(tensor.detach() for tensor in rows))

@@ -5,12 +5,18 @@ from dsprune.cocurve.rounds import plan_rounds, prune_in_rounds
 from dsprune.cocurve.stage import Stage
 from dsprune.config import Settings
 from dsprune.distill.checkpoint import StudentState
-from dsprune.models.architecture import Architecture
+from dsprune.errors import UserError
+from dsprune.units.goal import Goal
 
 
-def check(settings: Settings, architecture: Architecture) -> None:
+def check(settings: Settings, goal: Goal) -> None:
     if settings.cocurve.protocol == "published":
-        check_guards(settings, architecture)
+        if not goal.is_plain:
+            raise UserError(
+                "The published protocol has its own units, and takes only --sparsity or --params with a per-layer "
+                "shape. For this goal use cocurve.protocol=rounds."
+            )
+        check_guards(settings, goal.origin)
 
 
 def rows_used(settings: Settings, tokens_per_row: float) -> int:

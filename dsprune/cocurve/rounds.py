@@ -1,13 +1,18 @@
 """The default protocol: measure, cut a part, refit, and again. Each round leaves a model."""
 
-from dataclasses import dataclass
+import math
+from dataclasses import dataclass, replace
 
+import torch
 from torch import Tensor
 from tqdm import tqdm
 
 from dsprune.cocurve.curvature import measure
+from dsprune.cocurve.depth import TOKEN_SHARE, removal_kl
 from dsprune.cocurve.refit import refit
 from dsprune.cocurve.stage import Stage
+from dsprune.cocurve.vision import ready_to_thin
+from dsprune.cocurve.width import ready_to_narrow
 from dsprune.config import Settings
 from dsprune.distill.checkpoint import StudentState
 from dsprune.models.source import ModelSource
@@ -49,25 +54,42 @@ def prune_in_rounds(stage: Stage) -> StudentState:
 
 
 def _cut_and_refit(stage: Stage, student: StudentState, rounds: list[Round]) -> None:
-    settings, plan = stage.settings, rounds[-1]
-    units = Units(student.model.architecture, origin=stage.dense.architecture)
-    values = _values(stage, student.model, rounds)
-    mask = stage.world.on_main(lambda: select(units, values, plan.sparsity, settings.align))
-    sliced = slice_model(student.model, mask)
-    dense, fitted = (stage.streamed(model, stage.world.tensor) for model in (stage.dense, sliced))
+    model, plan, units = student.model, rounds[-1], stage.goal.units(student.model.architecture)
+    values = _values(stage, model, rounds)
+    mask = stage.world.on_main(lambda: select(units, values, stage.goal, plan.sparsity))
+    narrows, thins = not units.width(mask).all(), not all(map(torch.all, units.vision(mask)))
+    if narrows or thins:
+        streamed, measured = stage.streamed(model), stage.calibration(plan.measured_rows)
+        if narrows:
+            model = ready_to_narrow(model, streamed, units.width(mask), measured)
+        if thins and streamed.tower:
+            model = ready_to_thin(model, streamed.tower, units.vision(mask), measured)
+        del streamed, measured
+    sliced, ids = slice_model(model, mask), student.unit_ids[mask]
+    dense, fitted = (stage.streamed(each, stage.world.tensor) for each in (stage.dense, sliced))
+    kept = torch.zeros(Units(stage.dense.architecture).count, dtype=torch.bool).index_fill(0, ids, True)
     calibration = stage.calibration(plan.refitted_rows, stage.refit_batch_rows, stage.world.data)
-    blocks = refit(fitted, dense, calibration, settings.cocurve.refit_lr)
-    stage.write_round(len(rounds), sliced, blocks, iter([("ids", student.unit_ids[mask]), ("values", values[mask])]))
+    blocks = refit(fitted, dense, kept, calibration, stage.settings.cocurve.refit_lr)
+    stage.write_round(len(rounds), sliced, blocks, iter([("ids", ids), ("values", values[mask])]))
 
 
 def _values(stage: Stage, model: ModelSource, rounds: list[Round]) -> Tensor:
     """Of the units of the model that all but the last of `rounds` have left."""
-    settings, cocurve = stage.settings, stage.settings.cocurve
-    refits = settings.align, cocurve.refit_lr, cocurve.batch_tokens
-    saved = stage.curvature([(plan.sparsity, plan.refitted_rows.stop, refits) for plan in rounds[:-1]])
+    goal, cocurve, architecture = stage.goal, stage.settings.cocurve, model.architecture
+    depth, width = goal.layers < len(architecture.layers), goal.hidden_size < architecture.hidden_size
+    refits = goal.align, cocurve.refit_lr, cocurve.batch_tokens
+    # Any but the plain goal steers the earlier cuts too.
+    shape = not goal.is_plain and repr(replace(goal, origin=None))  # type: ignore[arg-type]
+    history = [(plan.sparsity, plan.refitted_rows.stop, refits, shape) for plan in rounds[:-1]]
+    saved, rows = stage.curvature([history, depth, width, goal.vision]), rounds[-1].measured_rows
     if not (found := saved.read()):
-        calibration = stage.calibration(rounds[-1].measured_rows)
-        alone, refitted = measure(stage.streamed(model), calibration, stage.spill)
+        alone, refitted = measure(stage.streamed(model), stage.calibration(rows), stage.spill, width, goal.vision)
+        if depth:
+            units, few = Units(architecture), rows[: math.ceil(TOKEN_SHARE * len(rows))]
+            units.layers(alone)[:] = removal_kl(stage.streamed(model), stage.calibration(few))
+            units.layers(refitted)[:] = torch.stack(
+                [each.heads.sum() + each.channels.sum() for each in units.split(refitted)]
+            )
         saved.write(found := {"alone": alone, "refitted": refitted})
     # The second figure is the right one but the noisier, and their geometric mean chooses better than either.
     return (found["alone"].double() * found["refitted"]).sqrt()

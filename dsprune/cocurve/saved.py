@@ -11,7 +11,7 @@ from torch import Tensor
 from dsprune import tensor_files
 from dsprune.parallel.world import World
 
-FORMAT_VERSION = 1
+FORMAT_VERSION = 2
 # The settings on which every measurement depends. The model and the data count too, by their fingerprints.
 _BASIS = ("seq_len", "seed", "dtype", "own_text", "cocurve.protocol", "cocurve.curvature_tokens")
 _PUBLISHED_BASIS = ("published.route", "published.ffn_groups", "published.protected_layers")

@@ -16,12 +16,13 @@ from dsprune.config import Settings
 from dsprune.data import Mixture
 from dsprune.distill.checkpoint import StudentState
 from dsprune.export.hf import export_hf, write_model
-from dsprune.models.folder import open_model
+from dsprune.models.folder import open_own_model
 from dsprune.models.source import ModelSource
 from dsprune.parallel.team import ALONE, Team
 from dsprune.parallel.world import World
+from dsprune.units.goal import Goal
 
-FORMAT_VERSION = 1
+FORMAT_VERSION = 2
 _UNITS = "units.safetensors"
 
 
@@ -29,6 +30,7 @@ _UNITS = "units.safetensors"
 class Stage:
     world: World
     settings: Settings
+    goal: Goal
     dense: ModelSource
     text: Mixture
     folder: Path
@@ -70,13 +72,15 @@ class Stage:
         with self.world.finishing(blocks):
             if self.world.is_main:
                 with files.atomic(self._path(number)) as partial:
-                    write_model(model, partial, itertools.chain(blocks, model.weights.in_runs(rest)))
+                    write_model(
+                        model, partial, architecture.shapes, itertools.chain(blocks, model.weights.in_runs(rest))
+                    )
                     tensor_files.write(partial / _UNITS, dict(units), FORMAT_VERSION)
 
     def adopt_round(self, number: int, sparsity: float) -> StudentState:
         """Open a finished round, export it if it is a milestone, and remove those before it."""
         with self.world.agreeing(slow=True):
-            model = open_model(str(self._path(number)))
+            model = open_own_model(self._path(number))
             if self.world.is_main:
                 if (milestone := self.milestones.get(sparsity)) and not milestone.exists():
                     export_hf(model, milestone)

@@ -1,5 +1,6 @@
 """Running a model a sublayer at a time, so that only one block's weights are ever in memory."""
 
+import inspect
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from typing import Any
@@ -8,10 +9,11 @@ import torch
 from torch import Tensor, nn
 
 from dsprune.distill.loss import Head
-from dsprune.distill.pair import MicroBatch
+from dsprune.distill.pair import MicroBatch, decode, head_of
 from dsprune.errors import UserError
 from dsprune.models.families import Space
 from dsprune.models.source import ModelSource
+from dsprune.models.tower import Tower, see
 from dsprune.parallel.blocks import choose_attention
 from dsprune.parallel.team import ALONE, Team
 from dsprune.parallel.tensor import ModelShare
@@ -21,13 +23,14 @@ Context = list[dict[str, Any]]  # what the model passes to each block: masks and
 
 @dataclass(frozen=True)
 class Sublayer:
-    """x ↦ x + output(features(norm(x)))"""
+    """x ↦ x + post_norm(output(features(norm(x))))"""
 
     layer: int
     space: Space
     norm: Any
     inner: Any  # the stock attention or FFN, without its output projection
     output: Any
+    post_norm: Any  # None in most families
     parameters: dict[str, Tensor]  # by their names in the model
 
     @property
@@ -44,12 +47,22 @@ class Sublayer:
         return self.inner(hidden_states=self.norm(hidden), **context[self.layer])[0]
 
     def __call__(self, hidden: Tensor, context: Context) -> Tensor:
-        return hidden + self.output(self.features(hidden, context))
+        return hidden + self.update(self.features(hidden, context))
+
+    def update(self, features: Tensor) -> Tensor:
+        return self.finish(self.output(features))
+
+    def finish(self, output: Tensor) -> Tensor:
+        return self.post_norm(output) if self.post_norm else output
 
 
 class _Recorder(nn.Module):
-    def forward(self, hidden: Tensor, **arguments: Any) -> Tensor:
-        self.hidden, self.arguments = hidden, arguments
+    def __init__(self, block: nn.Module) -> None:
+        super().__init__()
+        self._names = list(inspect.signature(block.forward).parameters)[1:]
+
+    def forward(self, hidden: Tensor, *in_order: Any, **arguments: Any) -> Tensor:
+        self.hidden, self.arguments = hidden, dict(zip(self._names, in_order, strict=False)) | arguments
         return hidden
 
 
@@ -64,15 +77,17 @@ class StreamedModel:
         choose_attention(self._shell, device, dtype, seq_len)
         self._recorders = self._shell.get_submodule(family.layers)
         self._blocks = list(self._recorders)
-        for index in range(len(self._blocks)):
-            self._recorders[index] = _Recorder()
+        for index, block in enumerate(self._blocks):
+            self._recorders[index] = _Recorder(block)
+        self.final_norm = self._shell.get_submodule(family.final_norm)
+        self.tower = Tower.of(source, dtype, device)
 
     @torch.no_grad()
     def enter(self, parts: Sequence[MicroBatch]) -> tuple[list[Tensor], list[Context]]:
         """For each part, the input of the first block and the arguments of all."""
         hidden, contexts = [], []
         for part in parts:
-            self._shell.base_model(input_ids=part.input_ids, position_ids=part.position_ids, use_cache=False)
+            decode(self._shell, part, *see(part.images, self.tower))
             hidden.append(self._recorders[0].hidden)
             contexts.append([recorder.arguments for recorder in self._recorders])
         return hidden, contexts
@@ -82,8 +97,9 @@ class StreamedModel:
         order = [(index, *output) for index in range(len(self._blocks)) for output in self._family.outputs.items()]
         for index, path, space in reversed(order) if reverse else order:
             block, (inner_name, _, output_name) = self._blocks[index], path.partition(".")
-            names = inner_name, self._family.norms[space]
-            inner, norm = modules = [block.get_submodule(name) for name in names]
+            names = [*filter(None, (inner_name, self._family.norms[space], self._family.post_norms.get(space)))]
+            modules = [block.get_submodule(name) for name in names]
+            inner, norm, post_norm = [*modules, None][:3]
             parameters: dict[str, Tensor] = {}
             for name, module in zip(names, modules, strict=True):
                 parameters |= self.source.fill(
@@ -92,15 +108,14 @@ class StreamedModel:
             output = getattr(inner, output_name)
             setattr(inner, output_name, nn.Identity())
             try:
-                yield Sublayer(index, space, norm, inner, output, parameters)
+                yield Sublayer(index, space, norm, inner, output, post_norm, parameters)
             finally:
                 setattr(inner, output_name, output)
                 for module in modules:
                     module.to("meta")
 
     def head(self, hidden: Tensor, part: MicroBatch) -> Head:
-        normed = self._shell.get_submodule(self._family.final_norm)(hidden)
-        return Head(normed.flatten(0, 1).index_select(0, part.scored), self._shell.get_output_embeddings().weight)
+        return head_of(self._shell, self.final_norm(hidden), part)
 
     @torch.no_grad()
     def heads(self, parts: Sequence[MicroBatch]) -> list[Head]:

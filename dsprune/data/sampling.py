@@ -59,7 +59,9 @@ class Sampler:
 
     def __init__(self, model: Any, vocabulary: int) -> None:
         self.model, self.vocabulary = model, vocabulary
-        model.config._attn_implementation = "dsprune_grouped"
+        config = model.config.get_text_config()
+        # Torch's fused attention, which this falls back on, ignores soft-capping.
+        config._attn_implementation = "eager" if getattr(config, "attn_logit_softcapping", None) else "dsprune_grouped"
         cache = DynamicCache(config=model.config)
         cache.layers = [ReservedLayer() if type(layer) is DynamicLayer else layer for layer in cache.layers]
         # transformers renamed this argument within the versions that we support.

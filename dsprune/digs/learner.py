@@ -12,15 +12,19 @@ from dsprune.digs import gates
 from dsprune.digs.head_ties import HeadTies
 from dsprune.digs.hook import GNCLOpt
 from dsprune.digs.multiplier import Solution
-from dsprune.digs.pacing import Pacer
+from dsprune.digs.pacing import Pacer, share_due
 from dsprune.digs.seeding import initial_logits
+from dsprune.digs.shaping import OPEN, Shaping, ShapingState
 from dsprune.distill.checkpoint import Checkpoint
 from dsprune.distill.loop import Progress
 from dsprune.distill.trainer import Trainer
+from dsprune.parallel.blocks import recompute_blocks
 from dsprune.units.gating import GatedModel
+from dsprune.units.goal import Goal
 from dsprune.units.layout import Units
 from dsprune.units.selector import select
 
+_ATTENTION_CHOSEN_AT = 0.4  # of the way to a uniform goal
 _RECENT = 0.1  # weight of the newest step in a running mean
 
 
@@ -32,15 +36,18 @@ class _Running:
 
 
 class GateLearner:
-    def __init__(self, trainer: Trainer, settings: Settings, units: Units, stage_tokens: float, steps: int) -> None:
+    def __init__(self, trainer: Trainer, settings: Settings, goal: Goal, stage_tokens: float, steps: int) -> None:
         self.settings, self._stage_tokens = settings, stage_tokens
         self._ids, self._device = trainer.start.unit_ids, trainer.world.device
-        self.units = units
-        self._model = GatedModel(trainer.student, self.units, trainer.share.columns)
+        self._goal, self._world = goal, trainer.world
+        self.units = units = goal.units(trainer.share.architecture)
+        self._model = _gated(trainer, units, goal)
         self._ties = HeadTies(self.units, self._device)
-        logits = initial_logits(units, trainer.start.values, settings.sparsity, settings.digs.initial_logit)
+        logits = initial_logits(units, trainer.start.values, goal, settings.digs.initial_logit)
         self._raw = logits.to(self._device).requires_grad_()
-        self._already_cut = units.sparsity(torch.ones(units.count)).item()
+        self._shaping = Shaping(units, goal, self._raw.detach())
+        all_open = self._shaping.as_if_arrived(torch.ones_like(self._raw), self._raw)
+        self._already_cut = units.sparsity(all_open).item()
         self.running = _Running()
         self._solution: Solution | None = None
         self._settle()
@@ -51,18 +58,21 @@ class GateLearner:
 
     @property
     def share_done(self) -> float:
+        if not self._shaping.has_free_units:
+            return self._shaping.state.progress
         return (self.sparsity - self._already_cut) / (self.settings.sparsity - self._already_cut)
 
     def begin_step(self, progress: Progress) -> None:
         noise = gates.logistic_noise(self.settings.seed, progress.step, self._ids)
         self._noise = self.settings.digs.noise * noise.to(self._device)
+        self._spent = (progress.tokens - progress.stage_start_tokens) / self._stage_tokens
         if isinstance(pacer := self._gncl.rule, Pacer):
-            pacer.steer((progress.tokens - progress.stage_start_tokens) / self._stage_tokens, self.sparsity)
+            pacer.steer(self._spent, self.sparsity)
 
     def before_forward(self) -> Tensor:
-        for_task, for_pruning = (self._ties(branch, self.running.tie_strength) for branch in self._gncl.branches())
+        for_task, for_pruning = map(self._shaped, self._gncl.branches())
         self._model.set(gates.sample(for_task, self._noise))
-        return self.settings.sparsity - self.units.sparsity(gates.keep_probability(for_pruning.double())).float()
+        return self.settings.sparsity - self._sparsity_on_arrival(for_pruning).float()
 
     def after_engine_step(self) -> None:
         self._solution = self._gncl.step()
@@ -71,8 +81,15 @@ class GateLearner:
         running, solution = self.running, self._solution
         # Heads first find their order freely, and are fully tied half-way to the target.
         running.tie_strength = min(1, max(running.tie_strength, 2 * self.share_done))
+        shaping = self._shaping
+        ahead = min(self.share_done, 1) if self.settings.digs.c_g else 0
+        shaping.state.progress = max(shaping.state.progress, share_due(self._spent), ahead)
+        if shaping.awaits_attention and shaping.state.progress >= _ATTENTION_CHOSEN_AT:
+            mask = self._world.on_main(lambda: _select(self.units, self.logits.cpu(), self._goal))
+            chosen = self.units.sliced(mask).layers[0]
+            shaping.pin_attention(chosen.kv_heads, chosen.heads, self.logits)
         self._settle()
-        logged = {"gates/sparsity": self.sparsity, "gates/undecided": self.undecided}
+        logged = {"gates/sparsity": self.reached, "gates/undecided": self.undecided}
         if solution is None:
             return logged
         running.infeasible_share += _RECENT * ((not solution.feasible) - running.infeasible_share)
@@ -92,8 +109,9 @@ class GateLearner:
 
         Weights that have had time to adapt to a half-open gate need its value. Those that have not do better without.
         """
-        mask = _select(self.units, self.logits.cpu(), sparsity, self.settings.align).to(self._device)
+        mask = _select(self.units, self.logits.cpu(), self._goal, sparsity).to(self._device)
         expected = gates.mean(self.logits, self.settings.digs.noise)
+        self.units.layers(expected)[:] = self.units.width(expected)[:] = 1  # these cannot be folded into weights
 
         def damage(values: Tensor) -> float:
             self._model.set(values * mask)
@@ -104,7 +122,8 @@ class GateLearner:
     def state(self) -> tuple[dict[str, Any], Mapping[str, Tensor]]:
         tensors = {"logits": self.logits, "gates": self._values, "raw_logits": self._raw.detach()}
         tensors |= {f"adam.{name}": tensor for name, tensor in self._optimizer.state[self._raw].items()}
-        values = {"gncl": self._gncl.state_dict(), "running": asdict(self.running), "sparsity": self.sparsity}
+        values = {"gncl": self._gncl.state_dict(), "running": asdict(self.running), "sparsity": self.reached}
+        values["shaping"] = asdict(self._shaping.state)
         return values, {name: tensor.clone() for name, tensor in tensors.items()}
 
     def restore(self, checkpoint: Checkpoint) -> None:
@@ -114,6 +133,7 @@ class GateLearner:
         learnt = {key: rule[key] for key in rule.keys() & vars(self._gncl.rule).keys() - {"c_g", "steps"}}
         self._gncl.load_state_dict(values["gncl"] | {"rule": learnt})
         self.running = _Running(**values["running"])
+        self._shaping.state = ShapingState(**values["shaping"])
         self._raw.data.copy_(tensors["raw_logits"])
         adam = {name.removeprefix("adam."): tensor for name, tensor in tensors.items() if name.startswith("adam.")}
         self._optimizer.load_state_dict(self._optimizer.state_dict() | {"state": {0: adam}})
@@ -121,17 +141,44 @@ class GateLearner:
 
     @torch.no_grad()
     def _settle(self) -> None:
-        self.logits = self._ties(self._raw, self.running.tie_strength)
-        self.sparsity = self.units.sparsity(gates.keep_probability(self.logits.double())).item()
-        self.undecided = gates.undecided_share(self.logits).item()
+        self.logits = self._shaped(self._raw, solve=True)
+        self.sparsity = self._sparsity_on_arrival(self.logits).item()
+        self.reached = self.units.sparsity(gates.keep_probability(self.logits.double())).item()
+        self.undecided = gates.undecided_share(self.logits[self.logits != OPEN]).item()
         self._values = gates.mean(self.logits, self.settings.digs.noise)
         self._model.set(self._values)
 
+    def _shaped(self, logits: Tensor, solve: bool = False) -> Tensor:
+        strength = self.running.tie_strength
+        return self._shaping(self._ties(logits, strength), strength, solve)
 
-def cut(checkpoint: Checkpoint, units: Units, sparsity: float, align: int) -> tuple[Tensor, Tensor]:
-    """The mask that a checkpoint's gates choose at this sparsity, and the gate values to fold into the survivors."""
-    return _select(units, checkpoint.unit_tensors["logits"], sparsity, align), checkpoint.unit_tensors["gates"]
+    def _sparsity_on_arrival(self, logits: Tensor) -> Tensor:
+        return self.units.sparsity(self._shaping.as_if_arrived(gates.keep_probability(logits.double()), logits))
 
 
-def _select(units: Units, logits: Tensor, sparsity: float, align: int) -> Tensor:
-    return select(units, units.cost * units.nested(torch.sigmoid(logits.double())), sparsity, align)
+def cut(checkpoint: Checkpoint, goal: Goal, sparsity: float | None = None) -> tuple[Tensor, Tensor]:
+    """The mask that a checkpoint's gates choose, and the gate values to fold into the survivors."""
+    units, tensors = goal.units(checkpoint.student.model.architecture), checkpoint.unit_tensors
+    return _select(units, tensors["logits"], goal, sparsity), tensors["gates"]
+
+
+def _select(units: Units, logits: Tensor, goal: Goal, sparsity: float | None = None) -> Tensor:
+    values = units.cost * units.nested(torch.sigmoid(logits.double()))
+    for kind in units.layers, units.width:
+        kind(values)[:] = kind(logits)
+    return select(units, values, goal, sparsity)
+
+
+def _gated(trainer: Trainer, units: Units, goal: Goal) -> GatedModel:
+    share, tower = trainer.share, trainer.towers[0] if goal.vision else None
+    if tower:
+        recompute_blocks(tower.blocks)  # an image has many times more patches than tokens
+    return GatedModel(
+        trainer.student,
+        units,
+        share.columns,
+        layers=goal.layers < len(units.architecture.layers),
+        width=goal.hidden_size < units.architecture.hidden_size,
+        tower=tower,
+        copies=(1 if share.seq_len else share.team.size, share.team.size),
+    )

@@ -33,9 +33,7 @@ class Pacer:
     speed: float = 0.0  # sparsity gained a step
 
     def scheduled(self, progress: float) -> float:
-        """Slow at first, while the gates learn their order, and slow at the end, where units cost most."""
-        along = min(progress / ARRIVAL, 1)
-        return self.start + (self.target - self.start) * along**2 * (3 - 2 * along)
+        return self.start + (self.target - self.start) * share_due(progress)
 
     def steer(self, progress: float, sparsity: float) -> None:
         """Call it once a step, with the share of the pruning stage that has passed."""
@@ -58,6 +56,12 @@ class Pacer:
     def observe(self, solution: Solution) -> None:
         self.recent_across = [*self.recent_across, solution.geometry.across][-MEMORY_STEPS:]
         self.recent_along = [*self.recent_along, abs(solution.geometry.along)][-MEMORY_STEPS:]
+
+
+def share_due(progress: float) -> float:
+    """Slow at first, while the gates learn their order, and slow at the end, where units cost most."""
+    along = min(progress / ARRIVAL, 1)
+    return along**2 * (3 - 2 * along)
 
 
 def _typical(values: list[float]) -> float:

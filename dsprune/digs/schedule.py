@@ -10,7 +10,7 @@ from dsprune.distill.loop import Loop
 from dsprune.distill.trainer import Trainer
 from dsprune.export.hf import export_hf
 from dsprune.models.source import ModelSource
-from dsprune.units.layout import Units
+from dsprune.units.goal import Goal
 from dsprune.units.selector import TOLERANCE
 from dsprune.units.slicing import slice_model
 
@@ -21,22 +21,20 @@ _MANY_UNDECIDED = 0.5
 class Schedule:
     loop: Loop
     teacher: ModelSource
-    units: Units  # of the student before the cut
+    goal: Goal
     milestones: dict[float, Path]
 
     def run(self, student: StudentState, checkpoint: Checkpoint | None) -> StudentState:
         """Carry on from the checkpoint, if there is one, and return the sliced student."""
-        loop, settings = self.loop, self.loop.settings
+        loop = self.loop
         last = checkpoint if checkpoint and loop.progress.stage == "cut" else self._prune(student, checkpoint)
         self._export_milestones(last, self._missing_milestones(up_to=1))
         with loop.timed():
-            return last.student.sliced(
-                *loop.world.on_main(lambda: cut(last, self.units, settings.sparsity, settings.align))
-            )
+            return last.student.sliced(*loop.world.on_main(lambda: cut(last, self.goal)))
 
     def _prune(self, start: StudentState, resumed: Checkpoint | None) -> Checkpoint:
         loop, settings, progress = self.loop, self.loop.settings, self.loop.progress
-        deadline = settings.digs.prune_share * settings.tokens
+        deadline = settings.digs.prune_share * settings.distill_tokens
         trainer = Trainer(loop.world, settings, start, self.teacher, deadline)
         if progress.stage == "dense":
             while progress.step < settings.train.dense_steps and loop.step(trainer):
@@ -46,12 +44,12 @@ class Schedule:
                 loop.save(trainer, keep_as="dense-end")
         tokens_per_step = loop.stream.tokens_in(settings.batch_rows)
         stage_tokens = max(deadline - progress.stage_start_tokens, tokens_per_step)
-        learner = GateLearner(trainer, settings, self.units, stage_tokens, round(stage_tokens / tokens_per_step))
+        learner = GateLearner(trainer, settings, self.goal, stage_tokens, round(stage_tokens / tokens_per_step))
         if resumed and resumed.state["method"]:
             learner.restore(resumed)
         fixed, warned = settings.digs.c_g is not None, False
-        while progress.tokens < deadline and not (fixed and learner.sparsity >= settings.sparsity):
-            if passed := self._missing_milestones(up_to=learner.sparsity):
+        while progress.tokens < deadline and not (fixed and learner.share_done >= 1):
+            if passed := self._missing_milestones(up_to=learner.reached):
                 learner.prepare_cut(max(passed), lambda: loop.recent_kl(trainer))
                 self._export_milestones(loop.save(trainer, learner, keep_as="milestone"), passed)
             if not loop.step(trainer, learner):
@@ -75,9 +73,7 @@ class Schedule:
     def _export_milestones(self, checkpoint: Checkpoint, sparsities: list[float]) -> None:
         def export() -> None:
             for sparsity in sparsities:
-                model = slice_model(
-                    checkpoint.student.model, *cut(checkpoint, self.units, sparsity, self.loop.settings.align)
-                )
+                model = slice_model(checkpoint.student.model, *cut(checkpoint, self.goal, sparsity))
                 export_hf(model, self.milestones[sparsity])
                 say(f"Saved the model at {sparsity:.1%} to {self.milestones[sparsity]}")
 
@@ -100,7 +96,7 @@ class Schedule:
         progress.findings |= {
             "cut_step": progress.step,
             "cut_tokens": progress.tokens,
-            "gate_sparsity_at_cut": learner.sparsity,
+            "gate_sparsity_at_cut": learner.reached,
             "undecided_gates_at_cut": learner.undecided,
             "stalled": stalled,
             "warning": warning,

@@ -34,6 +34,7 @@ class Progress:
     warmup_start: int = 0  # the step at which the learning rate began to rise
     row: int = 0  # the place in the data
     first_row: int = 0
+    sft_start_row: int = 0  # fine-tuning reads its own rows, from the first
     tokens: int = 0
     # The first step after each start holds the compile, and is timed apart.
     timed_tokens: int = 0
@@ -70,7 +71,7 @@ class Loop:
     _stop_requested: bool = False
 
     def __post_init__(self) -> None:
-        self._reader, self._saved_step = Prefetcher(self.stream.read), self.progress.step
+        self._reader, self._saved_step = Prefetcher(self._read), self.progress.step
 
     def step(self, trainer: Trainer, pruner: Pruner | None = None) -> bool:
         """Take one step, or return False if the budget does not cover it."""
@@ -88,7 +89,7 @@ class Loop:
         tokens, scored = (
             int(total) // world.tensor.size for total in world.total(int(rows.lengths.sum()), int(rows.loss_mask.sum()))
         )
-        if progress.tokens + tokens > settings.tokens:
+        if progress.tokens + tokens > _stage_end(settings, progress):
             return False
         lr = learning_rate(settings, progress)
         if pruner:
@@ -97,7 +98,7 @@ class Loop:
         logged = dict(pruner.end_step()) if pruner else {}
         progress.step, progress.row, progress.tokens = progress.step + 1, end_row, progress.tokens + tokens
         due = settings.checkpoint_due(progress.step, time.monotonic() - self._last_saved)
-        kl_sum, save, stop = world.total(result.kl_sum, due, self._stop_requested)
+        loss_sum, save, stop = world.total(result.loss_sum, due, self._stop_requested)
         seconds = time.perf_counter() - started
         if self.first_step_seconds is None:
             self.first_step_seconds = seconds
@@ -105,12 +106,12 @@ class Loop:
             progress.timed_tokens += tokens
             progress.timed_seconds += seconds
         logged |= {
-            "train/loss": kl_sum / scored,
+            "train/loss": loss_sum / scored,
             "train/lr": lr,
             "train/grad_norm": result.grad_norm,
             "train/tokens_per_second": tokens / seconds,
             "train/tokens": progress.tokens,
-            "train/epoch": progress.row / self.stream.rows_per_epoch,
+            "train/epoch": self._row / self.stream.rows_per_epoch,
         }
         self.monitor.record(progress.step, logged)
         self.monitor.advance(progress.stage, tokens, logged)
@@ -145,6 +146,11 @@ class Loop:
         self._last_saved, self._saved_step = time.monotonic(), self.progress.step
         return checkpoint
 
+    def read_from(self, stream: Mixture) -> None:
+        self.close()
+        self.stream = stream
+        self._reader = Prefetcher(self._read)
+
     def close(self) -> None:
         self._reader.close()
 
@@ -172,9 +178,16 @@ class Loop:
             for number, handler in previous.items():
                 signal.signal(number, handler)
 
+    def _read(self, rows: range) -> Batch:
+        return self.stream.read(rows).decoded()
+
+    @property
+    def _row(self) -> int:
+        return self.progress.row - (self.progress.stage == "sft") * self.progress.sft_start_row
+
     def _own_rows(self, steps_ahead: int) -> range:
         count, team = self.settings.batch_rows, self.world.data
-        first = self.progress.row + steps_ahead * count
+        first = self._row + steps_ahead * count
         return range(first + team.rank, first + count, team.size)
 
     def _count_skipped(self, applied: bool) -> None:
@@ -188,11 +201,19 @@ class Loop:
             )
 
 
+def _stage_end(settings: Settings, progress: Progress) -> int:
+    return settings.tokens if progress.stage == "sft" else settings.distill_tokens
+
+
 def learning_rate(settings: Settings, progress: Progress) -> float:
-    """A linear warm-up, constant while pruning, and a decay over recovery."""
+    """A linear warm-up, constant while pruning, and a decay over recovery. Fine-tuning rises and falls again."""
     train = settings.train
-    lr = train.lr * min(1, (progress.step - progress.warmup_start + 1) / max(train.warmup_steps, 1))
-    if progress.stage != "recover" or train.lr_decay == "none":
+    lr = (settings.sft.lr if progress.stage == "sft" else train.lr) * min(
+        1, (progress.step - progress.warmup_start + 1) / max(train.warmup_steps, 1)
+    )
+    if progress.stage not in ("recover", "sft") or train.lr_decay == "none":
         return lr
-    spent = (progress.tokens - progress.stage_start_tokens) / (settings.tokens - progress.stage_start_tokens)
+    spent = (progress.tokens - progress.stage_start_tokens) / (
+        _stage_end(settings, progress) - progress.stage_start_tokens
+    )
     return lr * (1 - spent if train.lr_decay == "linear" else (1 + math.cos(math.pi * spent)) / 2)

@@ -9,7 +9,9 @@ import torch
 from torch import Tensor, nn
 
 from dsprune.data import Batch
-from dsprune.distill.loss import Divergence, Head, Vocabulary, compare, divergence, fused_kl
+from dsprune.distill.loss import Head, Loss, Vocabulary, compare
+from dsprune.models.families import FAMILIES
+from dsprune.models.tower import Images, Tower, see
 
 
 class MicroBatch(NamedTuple):
@@ -17,18 +19,22 @@ class MicroBatch(NamedTuple):
     position_ids: Tensor
     scored: Tensor  # flat indices of the positions that count
     labels: Tensor  # of those positions
+    images: Images | None = None
 
 
 def micro_batches(batch: Batch, rows: slice, size: int, count: int, device: torch.device) -> Iterator[MicroBatch]:
     """Exactly `count` parts of `size` rows, filled up with unscored rows, so that all ranks run the same passes."""
-    input_ids, position_ids, loss_mask, labels = (
+    input_ids, position_ids, loss_mask, labels, image_mask = (
         nn.functional.pad(tensor[rows], (0, 0, 0, size * count - len(tensor[rows]))).unflatten(0, (count, size))
-        for tensor in (batch.input_ids, batch.position_ids, batch.loss_mask, batch.labels)
+        for tensor in (batch.input_ids, batch.position_ids, batch.loss_mask, batch.labels, batch.image_mask)
     )
     position_ids.flatten(0, 1)[len(batch.lengths[rows]) :] = torch.arange(position_ids.shape[-1])
-    for ids, positions, mask, targets in zip(input_ids, position_ids, loss_mask, labels, strict=True):
-        tensors = ids, positions, mask.flatten().nonzero().flatten(), targets[mask]
-        yield MicroBatch(*(tensor.to(device, non_blocking=True) for tensor in tensors))
+    for at, mask in enumerate(loss_mask):
+        scored, places = (each.flatten().nonzero().flatten() for each in (mask, image_mask[at]))
+        tensors = input_ids[at], position_ids[at], scored, labels[at][mask], places
+        ids, positions, scored, targets, places = (tensor.to(device, non_blocking=True) for tensor in tensors)
+        pictures = [picture for row in batch.pictures[rows][at * size : (at + 1) * size] for picture in row]
+        yield MicroBatch(ids, positions, scored, targets, Images(pictures, places) if pictures else None)
 
 
 @dataclass(frozen=True)
@@ -48,24 +54,48 @@ class Quality:
 
 class Pair(nn.Module):
     def __init__(
-        self, student: Any, teacher: Any, kernel: Divergence = divergence, vocabulary: Vocabulary | None = None
+        self,
+        student: Any,
+        teacher: Any,
+        towers: Sequence[Tower | None] = (None, None),
+        loss: Loss | None = None,
+        vocabulary: Vocabulary | None = None,
     ) -> None:
         super().__init__()
-        self.student, self.teacher, self.kernel = student, teacher.requires_grad_(False), kernel
-        self.vocabulary = vocabulary or Vocabulary()
+        self.student, self.teacher, self.towers = student, teacher.requires_grad_(False), towers
+        self.loss, self.vocabulary = loss or Loss(), vocabulary or Vocabulary()
 
     def forward(self, part: MicroBatch) -> Tensor:
-        """The summed KL, or with gradients off the sums that make a `Quality`."""
+        """The summed loss, or with gradients off the sums that make a `Quality`."""
+        if torch.is_grad_enabled() and not self.loss.needs_teacher:
+            return self.loss(self._head(self.student, part, *see(part.images, self.towers[0])), None, part.labels)
+        features = see(part.images, *self.towers)
         with torch.no_grad():
-            teacher = _head(self.teacher, part, self.vocabulary)
-        student = _head(self.student, part, self.vocabulary)
-        if torch.is_grad_enabled():
-            return fused_kl(student, teacher, self.kernel)
-        return compare(student, teacher, part.labels)
+            teacher = self._head(self.teacher, part, features[1])
+        student = self._head(self.student, part, features[0])
+        return (self.loss if torch.is_grad_enabled() else compare)(student, teacher, part.labels)
+
+    def _head(self, model: Any, part: MicroBatch, features: Tensor | None) -> Head:
+        return head_of(model, decode(model, part, features), part, self.vocabulary)
 
 
-def _head(model: Any, part: MicroBatch, vocabulary: Vocabulary) -> Head:
+def decode(model: Any, part: MicroBatch, features: Tensor | None) -> Tensor:
+    """The decoder's output, with `features` in the places of the image tokens."""
+    family, positions = FAMILIES[model.config.model_type], part.position_ids
+    decoder = model.get_submodule(family.decoder)
+    embedded = decoder.get_input_embeddings()(part.input_ids)
+    if part.images and features is not None:
+        embedded = embedded.flatten(0, 1).index_copy(0, part.images.places, features).view_as(embedded)
+    if family.vision and family.vision.spatial_positions:
+        spatial = part.images.spatial_positions(positions) if part.images else positions.expand(3, -1, -1)
+        positions = torch.cat([positions[None], spatial])
     # With no cache and no mask, transformers keeps apart the sequences whose positions restart.
-    output = model.base_model(input_ids=part.input_ids, position_ids=part.position_ids, use_cache=False)
-    hidden = output.last_hidden_state.flatten(0, 1).index_select(0, part.scored)
-    return Head(hidden, model.get_output_embeddings().weight, vocabulary)
+    return decoder(inputs_embeds=embedded, position_ids=positions, use_cache=False).last_hidden_state
+
+
+def head_of(model: Any, normed: Tensor, part: MicroBatch, vocabulary: Vocabulary | None = None) -> Head:
+    hidden, cap = (
+        normed.flatten(0, 1).index_select(0, part.scored),
+        getattr(model.config, "final_logit_softcapping", None),
+    )
+    return Head(hidden, model.get_output_embeddings().weight, vocabulary or Vocabulary(), cap)

@@ -11,10 +11,11 @@ from torch import Tensor
 from dsprune.config import Settings
 from dsprune.data import Batch
 from dsprune.distill.checkpoint import StudentState
-from dsprune.distill.loss import Vocabulary, divergence
+from dsprune.distill.loss import Loss, Vocabulary, cross_entropy, divergence
 from dsprune.distill.pair import Pair, Quality, micro_batches
 from dsprune.distill.pieces import Pieces
 from dsprune.models.source import ModelSource
+from dsprune.models.tower import Tower
 from dsprune.parallel import blocks, zero
 from dsprune.parallel.ds_config import engine_config
 from dsprune.parallel.hardware import release_memory
@@ -31,14 +32,20 @@ class MicroBatchHook(Protocol):
 
 
 class StepResult(NamedTuple):
-    kl_sum: float  # over this rank's tokens
+    loss_sum: float  # over this rank's tokens
     applied: bool
     grad_norm: float
 
 
 class Trainer:
     def __init__(
-        self, world: World, settings: Settings, start: StudentState, teacher: ModelSource, stage_tokens: float
+        self,
+        world: World,
+        settings: Settings,
+        start: StudentState,
+        teacher: ModelSource,
+        stage_tokens: float,
+        supervised: bool = False,
     ) -> None:
         """What is compiled follows from the whole stage's tokens, so that a resumed run rounds as the first did."""
         self.world, self.settings, self.start = world, settings, start
@@ -46,22 +53,28 @@ class Trainer:
         release_memory()
         zero.start_deepspeed()
         config = engine_config(settings, start.model.architecture, world)
-        self._vocabulary_size = min(model.architecture.config.vocab_size for model in (start.model, teacher))
+        self._vocabulary_size = min(model.architecture.vocabulary for model in (start.model, teacher))
         self.share = self._share_of(start.model)
         self.pieces = Pieces(world.data.size, world.tensor.size, self.share.split.divisions)
         self.student = self._load(self.share, config, passes=3 * stage_tokens)
         if settings.runtime.recompute:
             blocks.recompute_blocks(self.student.get_submodule(start.model.architecture.family.layers))
-        for table in self.student.get_input_embeddings(), self.student.get_output_embeddings():
-            table.requires_grad_(not settings.train.freeze_embeddings)
+        frozen = start.model.architecture.frozen(settings.train.freeze_embeddings)
+        self.trained = [name for name in start.model.architecture.shapes if name not in frozen]
+        for name, parameter in self.student.named_parameters():
+            parameter.requires_grad &= name not in frozen
         # ZeRO-3 takes a block's gradients once its input has one. Without this, the first block's are taken too early.
         self.student.enable_input_require_grads()
         head_flops = 6 * settings.tokens / world.size * teacher.architecture.embedding_parameters
         compile_loss = blocks.repays_compiling(head_flops, world.device, settings.runtime.compile)
+        kernels = (torch.compile(kernel) if compile_loss else kernel for kernel in (divergence, cross_entropy))
+        dtype = getattr(torch, settings.dtype)
+        self.towers = [Tower.of(source, dtype, world.device) for source in (start.model, teacher)]
         pair = Pair(
             self.student,
             self._load(self._share_of(teacher), config, passes=settings.tokens),
-            torch.compile(divergence) if compile_loss else divergence,
+            self.towers,
+            Loss(1 if supervised else settings.train.cross_entropy, *kernels),
             Vocabulary(
                 world.tensor,
                 self.share.split.vocabulary.bounds[world.tensor.rank],
@@ -70,7 +83,7 @@ class Trainer:
         )
         for model in pair.student, pair.teacher:
             deepspeed.zero.register_external_parameter(pair, model.get_output_embeddings().weight)
-        self.engine = zero.start_engine(pair, self._optimizer(), config, world, bool(self.share.seq_len))
+        self.engine = zero.start_engine(pair, self._optimizer(), config, world)
         zero.restore_masters(self.student, self.share.weights, world)
         release_memory()
         moments = {name: self.share.split.share(tensors, world.tensor.rank) for name, tensors in start.moments.items()}
@@ -87,13 +100,13 @@ class Trainer:
         total = torch.zeros((), device=self.world.device)
         for part in micro_batches(rows, slice(None), self.settings.micro_batch, count, self.world.device):
             extra = hook.before_forward() if hook else 0
-            kl_sum = engine(part)
+            loss_sum = engine(part)
             # A loss that is not finite must spoil the gradient, for that is what makes all ranks skip the step.
-            engine.backward(kl_sum * (scale + 0 * kl_sum.detach()) + extra)
+            engine.backward(loss_sum * (scale + 0 * loss_sum.detach()) + extra)
             engine.step()
             if hook:
                 hook.after_engine_step()
-            total += kl_sum.detach()
+            total += loss_sum.detach()
         self.optimizer_steps += engine.was_step_applied()
         return StepResult(total.item(), engine.was_step_applied(), float(engine.get_global_grad_norm() or 0))
 
@@ -107,15 +120,9 @@ class Trainer:
             sums = torch.stack([self.engine(part) for part in parts]).sum(0)
         return Quality.of(world.total(*sums.tolist()))
 
-    @property
-    def trained(self) -> list[str]:
-        architecture = self.share.architecture
-        frozen = architecture.family.vocabulary_tables if self.settings.train.freeze_embeddings else ()
-        return [name for name in architecture.shapes if name not in frozen]
-
     def write_pieces(self, stem: Path, moment: str | None) -> Path:
         """This rank's file of the weights or of an Adam moment."""
-        world, weights = self.world, self._share_of(self.start.model).weights
+        world, weights = self.world, self.share.split.share(self.start.model.weights, self.world.tensor.rank)
         dtypes = dict.fromkeys(self.trained, torch.float32)
         frozen = {  # as they came, since the working copy may be rounded
             name: weights.flat(name, *piece(shape.numel(), world.data.rank, world.data.size))

@@ -2,7 +2,7 @@
 
 import json
 import shutil
-from collections.abc import Iterable
+from collections.abc import Iterable, Mapping
 from pathlib import Path
 
 import torch
@@ -19,16 +19,19 @@ FILE_BYTES = 5 * 10**9
 
 def export_hf(model: ModelSource, out: Path) -> None:
     with atomic(out) as folder:
-        write_model(model, folder, model.weights.in_runs(model.architecture.shapes))
+        weights = model.stock_weights
+        write_model(model, folder, weights.shapes, weights.in_runs(weights))
 
 
-def write_model(model: ModelSource, folder: Path, tensors: Iterable[tuple[str, Tensor]]) -> None:
+def write_model(
+    model: ModelSource, folder: Path, shapes: Mapping[str, torch.Size], tensors: Iterable[tuple[str, Tensor]]
+) -> None:
     """Make the folder, with `tensors` as the model's weights."""
     folder.mkdir()
     model.write_description(folder)
     if model.architecture.is_per_layer:
         shutil.copyfile(modeling_sliced.__file__, folder / "modeling_sliced.py")
-    groups = _file_sized_groups(model)
+    groups = _file_sized_groups(shapes, model.dtype)
     files = {"model.safetensors": groups[0]}
     if len(groups) > 1:
         files = {f"model-{at:05}-of-{len(groups):05}.safetensors": group for at, group in enumerate(groups, 1)}
@@ -40,11 +43,11 @@ def write_model(model: ModelSource, folder: Path, tensors: Iterable[tuple[str, T
     write_files({folder / file: group for file, group in files.items()}, tensors)
 
 
-def _file_sized_groups(model: ModelSource) -> list[dict[str, Tensor]]:
+def _file_sized_groups(shapes: Mapping[str, torch.Size], dtype: torch.dtype) -> list[dict[str, Tensor]]:
     groups: list[dict[str, Tensor]] = []
     room = -1
-    for name, shape in model.architecture.shapes.items():
-        placeholder = torch.empty(shape, dtype=model.dtype, device="meta")
+    for name, shape in shapes.items():
+        placeholder = torch.empty(shape, dtype=dtype, device="meta")
         if placeholder.nbytes > room:
             groups.append({})
             room = FILE_BYTES

@@ -1,6 +1,7 @@
 """A model's structure, without its weights."""
 
 import copy
+import math
 from collections.abc import Sequence
 from dataclasses import asdict, dataclass
 from functools import cached_property
@@ -8,9 +9,13 @@ from typing import Any
 
 import torch
 import transformers
+from transformers.models.auto.modeling_auto import MODEL_MAPPING_NAMES
 
 from dsprune.models import modeling_sliced
-from dsprune.models.families import FAMILIES, Space
+from dsprune.models.families import FAMILIES, Space, StockHeads
+from dsprune.models.projections import separate
+
+_PER_LAYER_FIELDS = "layer_shapes", "vision_ffn_widths", "auto_map"
 
 
 @dataclass(frozen=True)
@@ -22,64 +27,169 @@ class LayerShape:
 
 class Architecture:
     def __init__(self, config: Any) -> None:
-        self.config = config
-        self.family = FAMILIES[config.model_type]
-        self.hidden_size: int = config.hidden_size
-        self.head_dim: int = getattr(config, "head_dim", None) or config.hidden_size // config.num_attention_heads
+        self.config, self.text = config, config.get_text_config()
+        self.family, text = FAMILIES[config.model_type], self.text
+        self.hidden_size: int = text.hidden_size
+        self.vocabulary: int = text.vocab_size
+        self.positions: int = text.max_position_embeddings
+        self.head_dim: int = getattr(text, "head_dim", None) or text.hidden_size // text.num_attention_heads
         self.is_per_layer = hasattr(config, "layer_shapes")
-        self._stock_shape = LayerShape(config.num_key_value_heads, config.num_attention_heads, config.intermediate_size)
+        self._declared = LayerShape(
+            getattr(text, "num_key_value_heads", text.num_attention_heads),
+            text.num_attention_heads,
+            getattr(text, self.family.ffn_field) or 4 * text.hidden_size,
+        )
         self.layers = (
             [LayerShape(**shape) for shape in config.layer_shapes]
             if self.is_per_layer
-            else [self._stock_shape] * config.num_hidden_layers
+            else [self._declared] * text.num_hidden_layers
         )
+        self.vision_ffn: list[int] = []  # the tower's widths
+        if self.family.vision and self.family.vision.layers:
+            tower = config.vision_config
+            depth = getattr(tower, "depth", None) or tower.num_hidden_layers
+            self.vision_ffn = getattr(config, "vision_ffn_widths", [tower.intermediate_size] * depth)
 
-    def with_layers(self, layers: Sequence[LayerShape]) -> "Architecture":
+    def with_layers(
+        self,
+        layers: Sequence[LayerShape],
+        hidden_size: int | None = None,
+        kept: Sequence[int] | None = None,
+        vision_ffn: Sequence[int] | None = None,
+    ) -> "Architecture":
+        """`kept` numbers the layers that these were made from. The config is a stock one wherever it can be."""
+        hidden_size, vision_ffn = hidden_size or self.hidden_size, vision_ffn or self.vision_ffn
         config = copy.deepcopy(self.config)
-        config.layer_shapes = [asdict(layer) for layer in layers]
-        sliced = f"Sliced{self.family.class_prefix}"
-        config.architectures = [f"{sliced}ForCausalLM"]
-        config.auto_map = {
-            "AutoModel": f"modeling_sliced.{sliced}Model",
-            "AutoModelForCausalLM": f"modeling_sliced.{sliced}ForCausalLM",
-        }
-        if all(layer.ffn in (0, config.intermediate_size) for layer in layers):
-            # The stock class must fail on this folder, not fill its empty sublayers with random weights.
-            config.intermediate_size += 1
+        text, family = config.get_text_config(), self.family
+        for name in _PER_LAYER_FIELDS:
+            vars(config).pop(name, None)
+        is_stock = len(set(layers)) == 1 and len(set(vision_ffn)) < 2 and self.is_stock(layers[0], hidden_size)
+        declared = layers[0] if is_stock else self._placeholder(layers, hidden_size)
+        text.hidden_size, text.num_hidden_layers, text.num_attention_heads = hidden_size, len(layers), declared.heads
+        setattr(text, family.ffn_field, declared.ffn)
+        if hasattr(text, "num_key_value_heads"):
+            text.num_key_value_heads = declared.kv_heads
+        if family.stock_heads is not StockHeads.FILL:
+            text.head_dim = self.head_dim
+        if getattr(text, "layer_types", None):
+            text.layer_types = [text.layer_types[index] for index in kept or range(len(layers))]
+        if hasattr(getattr(config, "vision_config", None), "out_hidden_size"):
+            config.vision_config.out_hidden_size = hidden_size
+        if len(set(vision_ffn)) == 1:
+            config.vision_config.intermediate_size = vision_ffn[0]
+        elif vision_ffn:
+            config.vision_ffn_widths = list(vision_ffn)
+        config.architectures = [family.model_class if is_stock else f"Sliced{family.model_class}"]
+        if not is_stock:
+            config.layer_shapes = [asdict(layer) for layer in layers]
+            config.auto_map = {
+                "AutoModel": f"modeling_sliced.Sliced{MODEL_MAPPING_NAMES[config.model_type]}",
+                self.auto_class: f"modeling_sliced.Sliced{family.model_class}",
+            }
         return Architecture(config)
 
-    def skeleton(self) -> Any:
+    def is_stock(self, layer: LayerShape, hidden_size: int) -> bool:
+        """Whether a stock config can give all layers this shape."""
+        return bool(layer.heads and layer.ffn) and self._takes(layer.heads, hidden_size)
+
+    @property
+    def width_step(self) -> int:
+        """Any hidden size must be a multiple of this."""
+        return self.head_dim if self.family.stock_heads is StockHeads.FILL else 1
+
+    @property
+    def auto_class(self) -> str:
+        return "AutoModelForImageTextToText" if self.family.vision else "AutoModelForCausalLM"
+
+    def stock_skeleton(self) -> Any:
         """The transformers model on the meta device. Code in the model's own folder is never run."""
-        name = f"{self.family.class_prefix}ForCausalLM"
+        name = self.family.model_class
         model_class = getattr(modeling_sliced, f"Sliced{name}") if self.is_per_layer else getattr(transformers, name)
         with torch.device("meta"):
             return model_class(copy.deepcopy(self.config)).eval()
 
+    def skeleton(self) -> Any:
+        """With plain, separate projections."""
+        model = self.stock_skeleton()
+        with torch.device("meta"):
+            for block, layer in zip(model.get_submodule(self.family.layers), self.layers, strict=True):
+                separate(block, self.family, self.hidden_size, self.widths(layer))
+        return model
+
     @cached_property
     def shapes(self) -> dict[str, torch.Size]:
         """Every parameter's shape; tied ones appear once."""
-        return {name: parameter.shape for name, parameter in self.skeleton().named_parameters()}
+        return _shapes(self.skeleton())
+
+    @cached_property
+    def stock_shapes(self) -> dict[str, torch.Size]:
+        """As a model folder has them."""
+        return _shapes(self.stock_skeleton())
 
     @cached_property
     def parameters(self) -> int:
-        return sum(shape.numel() for shape in self.shapes.values())
+        return self._count(list(self.shapes))
 
     @property
     def block_parameters(self) -> int:
         """Those of which sparsity is a share."""
         return sum(map(self.matrix_parameters, self.layers))
 
+    @property
+    def embedding_parameters(self) -> int:
+        return self._count(self.family.tables)
+
+    @property
+    def tower_names(self) -> list[str]:
+        return [name for name in self.shapes if self.family.vision and self.family.vision.owns(name)]
+
+    @property
+    def tower_parameters(self) -> int:
+        return self._count(self.tower_names)
+
+    @property
+    def vision_channel_parameters(self) -> int:
+        """Of one FFN channel of the tower."""
+        vision = self.family.vision
+        return (len(vision.inputs) + 1) * self.config.vision_config.hidden_size if vision else 0
+
+    def frozen(self, embeddings: bool) -> list[str]:
+        """The parameters that training leaves alone."""
+        return self.tower_names + [name for name in self.family.tables if embeddings and name in self.shapes]
+
+    def frozen_parameters(self, embeddings: bool) -> int:
+        return self._count(self.frozen(embeddings))
+
     def parameters_at(self, sparsity: float) -> float:
         return self.parameters - sparsity * self.block_parameters
 
-    def matrix_parameters(self, layer: LayerShape) -> int:
-        rows = {
+    def widths(self, layer: LayerShape) -> dict[Space, int]:
+        return {
             Space.KV: layer.kv_heads * self.head_dim,
             Space.QUERY: layer.heads * self.head_dim,
             Space.FFN: layer.ffn,
         }
-        return self.hidden_size * sum(count * self.family.matrices(space) for space, count in rows.items())
 
-    @property
-    def embedding_parameters(self) -> int:
-        return self.config.vocab_size * self.hidden_size * (1 if self.config.tie_word_embeddings else 2)
+    def matrix_parameters(self, layer: LayerShape) -> int:
+        return self.hidden_size * sum(rows * self.family.matrices(space) for space, rows in self.widths(layer).items())
+
+    def _count(self, names: Sequence[str]) -> int:
+        return sum(self.shapes[name].numel() for name in names if name in self.shapes)
+
+    def _takes(self, heads: int, hidden_size: int) -> bool:
+        rule = self.family.stock_heads
+        if rule is StockHeads.ANY or (heads, hidden_size) == (self._declared.heads, self.hidden_size):
+            return True
+        return heads * self.head_dim == hidden_size if rule is StockHeads.FILL else hidden_size % heads == 0
+
+    def _placeholder(self, layers: Sequence[LayerShape], hidden_size: int) -> LayerShape:
+        """What a per-layer config declares, for the stock class to build before the layers are resized."""
+        declared = self._declared
+        heads = next(count for count in range(declared.heads, 0, -1) if self._takes(count, hidden_size))
+        # The stock class must fail on such a folder, not fill its empty sublayers with random weights.
+        would_load = all(layer.ffn in (0, declared.ffn) for layer in layers)
+        return LayerShape(math.gcd(heads, declared.kv_heads), heads, declared.ffn + would_load)
+
+
+def _shapes(model: Any) -> dict[str, torch.Size]:
+    return {name: parameter.shape for name, parameter in model.named_parameters()}

@@ -1,7 +1,8 @@
 """Finding, checking and opening Hugging Face model folders."""
 
-import hashlib
 import json
+import re
+from functools import partial
 from pathlib import Path
 from typing import Any
 
@@ -11,26 +12,36 @@ from transformers import AutoConfig, AutoTokenizer
 
 from dsprune.errors import UserError, blaming
 from dsprune.models.architecture import Architecture
-from dsprune.models.families import FAMILIES
+from dsprune.models.families import FAMILIES, Family
+from dsprune.models.projections import from_stock
 from dsprune.models.source import COMPANION_FILES, ModelSource
 from dsprune.models.weights import Tensors, stored_tensors
 
 WEIGHT_INDEX = "model.safetensors.index.json"
-_REDUNDANT_TENSORS = ("lm_head.weight", "rotary_emb.inv_freq")
+_REDUNDANT_TENSORS = ("lm_head.weight", "rotary_emb.inv_freq", ".attn.bias", ".attn.masked_bias")
 
 
 def open_architecture(name: str) -> Architecture:
-    return read_architecture(_fetch(name, "config.json"), name)
+    """Of a folder, a model on the Hugging Face Hub, or a config file."""
+    return read_architecture(Path(name) if Path(name).is_file() else _fetch(name, "config.json"), name)
 
 
 def open_model(name: str) -> ModelSource:
     """Open a folder, or a model on the Hugging Face Hub."""
-    architecture = open_architecture(name)
+    architecture = read_architecture(_fetch(name, "config.json"), name)
     folder = _fetch(name, "model*.safetensors", WEIGHT_INDEX, *COMPANION_FILES)
-    weights = stored_tensors(_weight_files(folder, name))
+    family = architecture.family
+    weights = stored_tensors(_weight_files(folder, name)).renamed(partial(_renamed, family))
     _check_weights(architecture, weights, name)
-    architecture.config.dtype = weights[next(iter(architecture.shapes))].dtype
-    return ModelSource(architecture, weights, folder)
+    architecture.config.dtype = weights.rows(family.vocabulary_tables[0], 0, 1).dtype
+    return ModelSource(architecture, from_stock(weights, family, architecture.shapes), folder)
+
+
+def open_own_model(folder: Path) -> ModelSource:
+    """One that was written with its projections apart, as dsprune holds them."""
+    return ModelSource(
+        read_architecture(folder, str(folder)), stored_tensors(_weight_files(folder, str(folder))), folder
+    )
 
 
 def open_tokenizer(name: str) -> Any:
@@ -38,7 +49,10 @@ def open_tokenizer(name: str) -> Any:
     if not any(folder.glob("tokenizer*")) and not (folder / "vocab.json").exists():
         raise UserError(f"{name} has no tokenizer files.")
     with blaming(f"Cannot read the tokenizer of {name}"):
-        return AutoTokenizer.from_pretrained(folder, trust_remote_code=False)
+        tokenizer = AutoTokenizer.from_pretrained(folder, trust_remote_code=False)
+        if (path := folder / "chat_template.json").exists():  # a processor's, which is the one that knows images
+            tokenizer.chat_template = json.loads(path.read_bytes())["chat_template"]
+        return tokenizer
 
 
 def check_same_tokenizer(name: str, other: str) -> None:
@@ -51,7 +65,7 @@ def is_instruct(model: ModelSource, tokenizer: Any) -> bool:
     """Whether the model stops where its template ends a turn. Some base models, such as Qwen's, ship a template too."""
     if not tokenizer.chat_template:
         return False
-    stops = [tokenizer.eos_token_id, model.architecture.config.eos_token_id]
+    stops = [tokenizer.eos_token_id, model.architecture.text.eos_token_id]
     with blaming(f"Cannot read the chat template or generation config in {model.folder}"):
         if (path := model.folder / "generation_config.json").exists():
             stops.append(json.loads(path.read_bytes()).get("eos_token_id"))
@@ -61,26 +75,30 @@ def is_instruct(model: ModelSource, tokenizer: Any) -> bool:
     return not ids.isdisjoint(tokenizer.encode(closing, add_special_tokens=False))
 
 
-def read_architecture(folder: Path, name: str) -> Architecture:
+def read_architecture(path: Path, name: str) -> Architecture:
+    """Of a folder or a config file."""
     with blaming(f"Cannot read the config.json of {name}"):
-        fields = json.loads((folder / "config.json").read_bytes())
+        fields = json.loads((path if path.is_file() else path / "config.json").read_bytes())
         if (family := fields.get("model_type")) not in FAMILIES:
             raise UserError(f"{name} is a {family!r} model. Supported: {', '.join(FAMILIES)}.")
         if fields.get("quantization_config"):
             raise UserError(f"{name} is quantized. Prune the original model, and quantize the result.")
         architecture = Architecture(AutoConfig.for_model(**fields))
+        for name_of_field in "add_cross_attention", "use_bidirectional_attention":
+            if getattr(architecture.text, name_of_field, False):
+                raise UserError(f"{name} sets {name_of_field}. Only causal decoders are supported.")
         _ = architecture.shapes  # building the model is the only full check of its config
         return architecture
 
 
 def fingerprint(model: ModelSource) -> str:
-    """Tells models apart without reading them whole: a hash of a few rows of every tensor."""
-    digest = hashlib.sha256()
-    for name, shape in model.architecture.shapes.items():
-        digest.update(
-            model.weights.flat(name, 0, min(shape.numel(), 4096)).contiguous().view(torch.uint8).numpy().tobytes()
-        )
-    return digest.hexdigest()
+    return model.weights.fingerprint(model.architecture.shapes)
+
+
+def _renamed(family: Family, name: str) -> str:
+    for pattern, replacement in family.renames.items():
+        name = re.sub(pattern, replacement, name)
+    return name
 
 
 def _fetch(name: str, *patterns: str) -> Path:
@@ -104,16 +122,16 @@ def _weight_files(folder: Path, name: str) -> list[Path]:
 
 
 def _check_weights(architecture: Architecture, weights: Tensors, name: str) -> None:
-    for tensor, shape in architecture.shapes.items():
+    for tensor, shape in architecture.stock_shapes.items():
         if tensor not in weights.shapes:
             raise UserError(f"{name} lacks the tensor {tensor}, which its config.json calls for.")
         if weights.shapes[tensor] != shape:
             found = list(weights.shapes[tensor])
             raise UserError(f"{name}: {tensor} has the shape {found}, but config.json implies {list(shape)}.")
     for tensor in weights:
-        if tensor not in architecture.shapes and not tensor.endswith(_REDUNDANT_TENSORS):
+        if tensor not in architecture.stock_shapes and not tensor.endswith(_REDUNDANT_TENSORS):
             raise UserError(f"{name} holds {tensor}, which a stock {architecture.config.model_type} model does not.")
     if "lm_head.weight" in weights.shapes.keys() - architecture.shapes.keys():
-        embeddings = weights[next(iter(architecture.shapes))]
+        embeddings = weights[architecture.family.vocabulary_tables[0]]
         if not torch.equal(weights["lm_head.weight"], embeddings):
             raise UserError(f"{name}: config.json ties the output head to the embeddings, but their weights differ.")

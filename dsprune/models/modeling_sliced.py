@@ -1,24 +1,27 @@
 """Decoders whose layers each have their own head counts and FFN width, as listed in `config.layer_shapes`.
 
+`Sliced<Name>` is the stock transformers class `<Name>` with its projections resized. `config.vision_ffn_widths`, where
+present, lists the FFN widths of an image encoder.
+
 This file is copied into every per-layer model folder, so it depends on torch and transformers alone.
 """
 
-import copy
 from typing import Any
 
 import torch
 import transformers
 from torch import nn
-from transformers import LlamaForCausalLM, LlamaModel, MistralForCausalLM, MistralModel, Qwen2ForCausalLM, Qwen2Model
 
 if int(transformers.__version__.partition(".")[0]) < 5:
     raise ImportError("This model needs transformers 5.17 or later. Version 4 would misread its rotary settings.")
+
+OUTPUTS = "o_proj", "down_proj", "c_proj", "fc2"
 
 
 class OutputBias(nn.Module):
     """What is left of an output projection that has no inputs."""
 
-    def __init__(self, projection: nn.Linear) -> None:
+    def __init__(self, projection: Any) -> None:
         super().__init__()
         self.bias = projection.bias
 
@@ -28,68 +31,102 @@ class OutputBias(nn.Module):
 
 
 class EmptyMLP(nn.Module):
-    def __init__(self, mlp: Any) -> None:
+    def __init__(self, sublayer: nn.Module) -> None:
         super().__init__()
-        self.down_proj = OutputBias(mlp.down_proj)
+        self.output = _named(sublayer, *OUTPUTS)
+        self.add_module(self.output, OutputBias(getattr(sublayer, self.output)))
 
-    def forward(self, hidden_states: torch.Tensor) -> torch.Tensor:
-        return self.down_proj(hidden_states)
+    def forward(self, hidden_states: torch.Tensor) -> Any:
+        return getattr(self, self.output)(hidden_states)
 
 
-class EmptyAttention(nn.Module):
+class EmptyAttention(EmptyMLP):
     def __init__(self, attention: Any) -> None:
-        super().__init__()
+        super().__init__(attention)
         self.layer_idx = attention.layer_idx
-        self.o_proj = OutputBias(attention.o_proj)
 
-    def forward(self, hidden_states: torch.Tensor, **kwargs: Any) -> tuple[torch.Tensor, None]:
+    def forward(self, hidden_states: torch.Tensor, **kwargs: Any) -> Any:
         cache = kwargs.get("cache", kwargs.get("past_key_values"))
         if cache is not None:
             # Positions and masks are derived from the cache's length at some layer, which may be this one.
             placeholder = hidden_states.new_zeros(hidden_states.shape[0], 1, hidden_states.shape[1], 1)
             cache.update(placeholder, placeholder, self.layer_idx)
-        return self.o_proj(hidden_states), None
+        return super().forward(hidden_states), None
 
 
-def reshape_layers(decoder: Any) -> None:
-    config = decoder.config
-    for index, (layer, shape) in enumerate(zip(decoder.layers, config.layer_shapes, strict=True)):
-        own = copy.copy(config)
-        own.head_dim = layer.self_attn.head_dim
-        own.num_attention_heads, own.num_key_value_heads = shape["heads"], shape["kv_heads"]
-        own.intermediate_size = shape["ffn"]
-        if shape["heads"]:
-            layer.self_attn = type(layer.self_attn)(own, index)
-            layer.self_attn.config = config  # a later change of attention implementation must reach it
-        else:
-            layer.self_attn, layer.input_layernorm = EmptyAttention(layer.self_attn), nn.Identity()
-        if shape["ffn"]:
-            layer.mlp = type(layer.mlp)(own)
-        else:
-            layer.mlp, layer.post_attention_layernorm = EmptyMLP(layer.mlp), nn.Identity()
+class OwnHeads:
+    """The model's config, with one layer's number of heads. A later change of attention kernel still reaches it."""
+
+    def __init__(self, config: Any, heads: int) -> None:
+        self.shared, self.num_attention_heads = config, heads
+
+    def __getattr__(self, name: str) -> Any:
+        return getattr(object.__getattribute__(self, "shared"), name)
+
+
+def set_head_counts(attention: Any, heads: int, kv_heads: int) -> None:
+    counts = {"num_heads": heads, "num_key_value_heads": kv_heads, "num_key_value_groups": heads // kv_heads}
+    for name, count in (counts | {"split_size": heads * attention.head_dim}).items():
+        if hasattr(attention, name):
+            setattr(attention, name, count)
+    if hasattr(attention, "qkv_proj"):  # it asks the config where its queries end
+        attention.config = OwnHeads(attention.config, heads)
+
+
+def resize(sublayer: nn.Module, width: int, kv: int = 0) -> None:
+    """`width` is that of an FFN, or of all query heads together."""
+    rows = dict.fromkeys(["q_proj", "gate_proj", "up_proj", "c_fc", "fc1"], width)
+    rows |= {"k_proj": kv, "v_proj": kv, "gate_up_proj": 2 * width}
+    rows |= dict.fromkeys(["qkv_proj", "c_attn"], width + 2 * kv)
+    old: Any
+    for name, old in list(sublayer.named_children()):
+        if name in rows or name in OUTPUTS:
+            linear = isinstance(old, nn.Linear)
+            outputs, inputs = old.weight.shape if linear else old.weight.shape[::-1]
+            outputs, inputs = (rows[name], inputs) if name in rows else (outputs, width)
+            new = nn.Linear(inputs, outputs, old.bias is not None) if linear else type(old)(outputs, inputs)
+            sublayer.add_module(name, new)
+
+
+def reshape_layer(layer: Any, heads: int, kv_heads: int, ffn: int) -> None:
+    attention = getattr(layer, name := _named(layer, "self_attn", "attn"))
+    if heads:
+        resize(attention, heads * attention.head_dim, kv_heads * attention.head_dim)
+        set_head_counts(attention, heads, kv_heads)
+    else:
+        layer.add_module(name, EmptyAttention(attention))
+        layer.add_module(_named(layer, "input_layernorm", "ln_1"), nn.Identity())
+    if ffn:
+        resize(layer.mlp, ffn)
+    else:
+        layer.mlp = EmptyMLP(layer.mlp)
+        layer.add_module(_named(layer, "pre_feedforward_layernorm", "post_attention_layernorm", "ln_2"), nn.Identity())
 
 
 class PerLayerShapes:
     """Mixed into a stock model, with or without its output head."""
 
     def post_init(self: Any) -> None:
-        reshape_layers(self.base_model)
+        base = self.base_model
+        decoder = getattr(base, "language_model", getattr(base, "text_model", base))
+        for layer, shape in zip(
+            getattr(decoder, _named(decoder, "layers", "h")), self.config.layer_shapes, strict=True
+        ):
+            reshape_layer(layer, **shape)
+        if widths := getattr(self.config, "vision_ffn_widths", None):
+            layers = base.visual.blocks if hasattr(base, "visual") else base.vision_model.encoder.layers
+            for layer, width in zip(layers, widths, strict=True):
+                resize(layer.mlp, width)
         super().post_init()  # type: ignore[misc]
 
 
-class SlicedLlamaModel(PerLayerShapes, LlamaModel): ...
+def _named(module: nn.Module, *names: str) -> str:
+    return next(name for name in names if hasattr(module, name))
 
 
-class SlicedLlamaForCausalLM(PerLayerShapes, LlamaForCausalLM): ...
-
-
-class SlicedMistralModel(PerLayerShapes, MistralModel): ...
-
-
-class SlicedMistralForCausalLM(PerLayerShapes, MistralForCausalLM): ...
-
-
-class SlicedQwen2Model(PerLayerShapes, Qwen2Model): ...
-
-
-class SlicedQwen2ForCausalLM(PerLayerShapes, Qwen2ForCausalLM): ...
+def __getattr__(name: str) -> type:
+    """Classes are made when asked for, so that only one family is imported."""
+    if not name.startswith("Sliced"):
+        raise AttributeError(name)
+    stock = getattr(transformers, name.removeprefix("Sliced"))
+    return globals().setdefault(name, type(name, (PerLayerShapes, stock), {"__module__": __name__}))

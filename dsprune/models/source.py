@@ -11,6 +11,7 @@ import torch
 from torch import nn
 
 from dsprune.models.architecture import Architecture
+from dsprune.models.projections import as_stock
 from dsprune.models.weights import Tensors
 
 # What a model folder holds besides its config and weights.
@@ -22,6 +23,7 @@ COMPANION_FILES = (
     "added_tokens.json",
     "chat_template.*",
     "additional_chat_templates/*.jinja",
+    "*processor_config.json",
     "generation_config.json",
     "LICENSE*",
 )
@@ -38,9 +40,15 @@ class ModelSource:
         """The type that the model is served in."""
         return self.architecture.config.dtype
 
+    @property
+    def stock_weights(self) -> Tensors:
+        """As a model folder has them."""
+        return as_stock(self.weights, self.architecture.family, self.architecture.stock_shapes)
+
     def load(self, dtype: torch.dtype, device: torch.device) -> Any:
         """An ordinary, frozen transformers model."""
-        return self.assemble(lambda name: nn.Parameter(self.weights[name].to(device, dtype), False), device)
+        weights, skeleton = self.stock_weights, self.architecture.stock_skeleton()
+        return self.assemble(lambda name: nn.Parameter(weights[name].to(device, dtype), False), device, skeleton)
 
     def load_within(self, budget: int, dtype: torch.dtype, device: torch.device) -> Any:
         """For inference, with at most `budget` bytes of blocks on the device. The rest are read at each use."""
@@ -79,20 +87,22 @@ class ModelSource:
         return nn.Parameter(torch.empty(self.weights.shapes[name], device="meta"), False)
 
     def skeleton(self) -> Any:
-        return self.architecture.skeleton()
+        """Without any tower, which is run apart."""
+        model, vision = self.architecture.skeleton(), self.architecture.family.vision
+        for path in vision.modules if vision else ():
+            model.set_submodule(path, nn.Identity())
+        return model
 
-    def assemble(self, make_parameter: Callable[[str], nn.Parameter], device: torch.device) -> Any:
-        """The transformers model, with its parameters made one after another."""
-        model = self.skeleton()
+    def assemble(self, make_parameter: Callable[[str], nn.Parameter], device: torch.device, model: Any = None) -> Any:
+        """The skeleton, or else `model`, with its parameters made one after another."""
+        model = model or self.skeleton()
+        _make_buffers(model, model, device)  # first, or the parameters would be initialized too
         made: dict[nn.Parameter, nn.Parameter] = {}
         for name, placeholder in list(model.named_parameters(remove_duplicate=False)):
             if placeholder not in made:
                 made[placeholder] = make_parameter(name)
             owner, _, attribute = name.rpartition(".")
             setattr(model.get_submodule(owner), attribute, made[placeholder])
-        for module in model.modules():
-            if list(module.buffers(recurse=False)):
-                model._init_weights(module.to_empty(device=device, recurse=False))
         return model
 
     def write_description(self, folder: Path) -> None:
@@ -103,3 +113,14 @@ class ModelSource:
                 copy = folder / path.relative_to(self.folder)
                 copy.parent.mkdir(exist_ok=True)
                 shutil.copyfile(path, copy)
+
+
+def _make_buffers(module: Any, owner: Any, device: torch.device) -> None:
+    """Only the nearest model around a module knows how to fill them."""
+    owner = module if hasattr(module, "_init_weights") else owner
+    if buffers := list(module.named_buffers(recurse=False)):
+        for name, buffer in buffers:
+            setattr(module, name, torch.empty_like(buffer, device=device))
+        owner._init_weights(module)
+    for child in module.children():
+        _make_buffers(child, owner, device)

@@ -1,5 +1,6 @@
 """Named tensors that stay on disk, read and written a run of rows at a time."""
 
+import hashlib
 import json
 from collections.abc import Callable, Iterable, Iterator, Mapping
 from contextlib import ExitStack
@@ -32,6 +33,30 @@ class Tensors(Mapping[str, Tensor]):
         width = max(self.shapes[name][1:].numel(), 1)
         first = start // width
         return self.rows(name, first, -(-stop // width)).flatten()[start - first * width : stop - first * width]
+
+    def changed(self, changes: Mapping[str, Callable[[Tensor], Tensor]]) -> "Tensors":
+        """Each change is given a run of a matrix's rows, or a whole vector."""
+
+        def rows(name: str, start: int, stop: int) -> Tensor:
+            if name not in changes:
+                return self.rows(name, start, stop)
+            if len(self.shapes[name]) == 1:
+                return changes[name](self[name])[start:stop]
+            return changes[name](self.rows(name, start, stop))
+
+        return Tensors(self.shapes, rows)
+
+    def renamed(self, rename: Callable[[str], str]) -> "Tensors":
+        old = {rename(name): name for name in self.shapes}
+        return Tensors({new: self.shapes[old[new]] for new in old}, lambda name, *span: self.rows(old[name], *span))
+
+    def fingerprint(self, names: Iterable[str]) -> str:
+        """Tells models apart without reading them whole: a hash of the shape and a few rows of every tensor."""
+        digest = hashlib.sha256()
+        for name in names:
+            start = self.flat(name, 0, min(self.shapes[name].numel(), 4096))
+            digest.update(repr(tuple(self.shapes[name])).encode() + start.float().numpy().tobytes())
+        return digest.hexdigest()
 
     def in_runs(self, names: Iterable[str]) -> Iterator[tuple[str, Tensor]]:
         """The tensors in parts that take little memory."""

@@ -21,20 +21,34 @@ _BREAK_EVEN_FLOPS = {"cpu": 1.5e13, "cuda": 2e16}
 
 
 def choose_attention(model: Any, device: torch.device, dtype: torch.dtype, seq_len: int) -> None:
-    """Torch's fused CPU attention gains nothing from bfloat16, while plain matrix products do."""
-    if device.type == "cpu" and dtype == torch.bfloat16 and seq_len <= MATMUL_ATTENTION_MAX_LENGTH:
+    config = model.config.get_text_config()
+    if uses_matmul_attention(config, device.type, dtype.itemsize, seq_len):
         AttentionInterface.register("dsprune_matmul", matmul_attention)
         AttentionMaskInterface.register("dsprune_matmul", eager_mask)
-        model.config._attn_implementation = "dsprune_matmul"
+        config._attn_implementation = "dsprune_matmul"
+
+
+def uses_matmul_attention(config: Any, device: str, value_bytes: int, seq_len: int) -> bool:
+    """Torch's fused attention ignores soft-capping. On a CPU it gains nothing from bfloat16, while products do."""
+    is_faster = device == "cpu" and value_bytes == 2 and seq_len <= MATMUL_ATTENTION_MAX_LENGTH
+    return is_faster or bool(getattr(config, "attn_logit_softcapping", None))
 
 
 def matmul_attention(
-    module: nn.Module, query: Tensor, key: Tensor, value: Tensor, mask: Tensor, scaling: float, **_: Any
+    module: nn.Module,
+    query: Tensor,
+    key: Tensor,
+    value: Tensor,
+    mask: Tensor,
+    scaling: float,
+    softcap: float | None = None,
+    **_: Any,
 ) -> tuple[Tensor, None]:
     batch, heads, length, width = query.shape
     groups = key.shape[1]
     # A group's query heads are stacked along the sequence, so that keys and values are not repeated.
     scores = ((query * scaling).reshape(batch, groups, -1, width) @ key.mT).view(batch, heads, length, -1)
+    scores = torch.tanh(scores / softcap) * softcap if softcap else scores
     weights = (scores + mask).softmax(-1).view(batch, groups, -1, key.shape[2])
     return (weights @ value).view(batch, heads, length, width).transpose(1, 2), None
 

@@ -12,7 +12,8 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from dsprune.models.families import Space
+from dsprune.models.families import Family, Space
+from dsprune.models.modeling_sliced import set_head_counts
 from dsprune.parallel.split import Split
 from dsprune.parallel.team import Team
 
@@ -37,14 +38,16 @@ class RowLinear(tensor_parallel.RowParallelLinear):
 class NoHeads(nn.Module):
     """Attention on a rank that has none of the layer's heads, and still takes part in its collectives."""
 
-    def __init__(self, attention: nn.Module, inputs: list[str], output: str) -> None:
+    def __init__(self, attention: Any, inputs: list[str], norms: list[str], output: str) -> None:
         super().__init__()
-        self._inputs, self._output = inputs, output
+        self._inputs, self._norms, self._output, self._head_dim = inputs, norms, output, attention.head_dim
         for name, child in attention.named_children():
             self.add_module(name, child)
 
     def forward(self, hidden_states: Tensor, **_: Any) -> tuple[Tensor, None]:
         features = torch.cat([self.get_submodule(name)(hidden_states) for name in self._inputs], dim=-1)
+        for name in self._norms:  # which need a gradient here too, if only of zeros
+            features = self.get_submodule(name)(features.unflatten(-1, (0, self._head_dim))).flatten(-2)
         return self.get_submodule(self._output)(features), None
 
 
@@ -59,7 +62,7 @@ def parallelize(model: Any, split: Split, team: Team, seq_len: int | None) -> No
             for path, space in family.outputs.items():
                 if split.layers[index][space][-1]:
                     columns = {each: split.columns(index, each, team.rank) for each in Space}
-                    _split_sublayer(block, path, family.inputs, columns, space, team, bool(seq_len))
+                    _split_sublayer(block, path, family, columns, space, team, bool(seq_len))
                     block.get_submodule(family.norms[space]).register_forward_hook(enter)
     model.get_submodule(family.final_norm).register_forward_hook(enter)
     if seq_len:
@@ -69,24 +72,31 @@ def parallelize(model: Any, split: Split, team: Team, seq_len: int | None) -> No
 
 
 def _split_sublayer(
-    block: Any, output: str, inputs: Any, columns: dict[Space, slice], space: Space, team: Team, by_tokens: bool
+    block: Any, output: str, family: Family, columns: dict[Space, slice], space: Space, team: Team, by_tokens: bool
 ) -> None:
     def declared(space: Space) -> int:
         """Megatron divides this by the team's size, so each rank can have another."""
         return (columns[space].stop - columns[space].start) * team.size
 
     inner, _, output_name = output.partition(".")
-    own_inputs = [path for path in inputs if path.startswith(f"{inner}.")]
-    for path in own_inputs:
+    for path in family.readers(space):
         old = block.get_submodule(path)
         options = _options(team) | {"bias": old.bias is not None, "disable_grad_reduce": True}
-        block.set_submodule(path, ColumnLinear(old.in_features, declared(inputs[path]), **options))
+        block.set_submodule(path, ColumnLinear(old.in_features, declared(family.inputs[path]), **options))
     old = block.get_submodule(output)
     options = _options(team, by_tokens) | {"bias": old.bias is not None, "input_is_parallel": True}
     block.set_submodule(output, RowLinear(declared(space), old.out_features, skip_bias_add=False, **options))
-    if space is Space.QUERY and not declared(space):
-        names = [path.partition(".")[2] for path in own_inputs]
-        block.set_submodule(inner, NoHeads(block.get_submodule(inner), names, output_name))
+    if space is Space.QUERY:
+        attention = block.get_submodule(inner)
+        if declared(space):
+            set_head_counts(
+                attention, *(declared(each) // team.size // attention.head_dim for each in (space, Space.KV))
+            )
+        else:
+            inputs, norms = (
+                [path.partition(".")[2] for path in paths] for paths in (family.readers(space), family.head_norms)
+            )
+            block.set_submodule(inner, NoHeads(attention, inputs, norms, output_name))
 
 
 def _split_vocabulary(model: Any, split: Split, team: Team) -> None:
@@ -96,6 +106,8 @@ def _split_vocabulary(model: Any, split: Split, team: Team) -> None:
         (rows.stop - rows.start) * team.size, split.architecture.hidden_size, **_options(team)
     )
     table.vocab_start_index, table.vocab_end_index = rows.start, rows.stop
+    if split.architecture.family.scaled_embeddings:
+        table.register_forward_hook(partial(_scale_embeddings, scale=split.architecture.hidden_size**0.5))
     model.set_input_embeddings(table)
     head.weight = table.weight if tied else nn.Parameter(torch.empty_like(table.weight))  # read by the fused loss
 
@@ -108,6 +120,10 @@ def _options(team: Team, sequence_parallel: bool = False) -> dict[str, Any]:
         perform_initialization=False,
     )
     return {"config": config, "init_method": None, "tp_group": team.group}
+
+
+def _scale_embeddings(_table: nn.Module, _inputs: Any, embedded: Tensor, scale: float) -> Tensor:
+    return embedded * torch.tensor(scale).to(embedded.dtype)  # rounded first, as the stock table's is
 
 
 def _enter_team(_norm: nn.Module, _inputs: Any, hidden: Tensor, team: Team, seq_len: int | None) -> Tensor:

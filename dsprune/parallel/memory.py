@@ -9,7 +9,7 @@ from dsprune.console import gibibytes
 from dsprune.errors import DoesNotFit
 from dsprune.manifest import Outset
 from dsprune.models.architecture import Architecture, LayerShape
-from dsprune.parallel.blocks import MATMUL_ATTENTION_MAX_LENGTH
+from dsprune.parallel.blocks import uses_matmul_attention
 from dsprune.parallel.ds_config import ds_values
 from dsprune.parallel.hardware import CHUNK_LOGITS, Machine
 
@@ -66,10 +66,15 @@ class Footprint:
         """Bytes by use."""
         settings, student, width, tp = self.settings, self.student, self._width, self.settings.tp
         kind = self.machine.kind
-        weights = self._student_parameters + self.teacher.parameters
+        weights = (
+            self._student_parameters
+            + self.teacher.parameters
+            - student.tower_parameters
+            - self.teacher.tower_parameters
+        )
         sharded = self._data_ranks > 1
         block = max(model.matrix_parameters(layer) for model in (student, self.teacher) for layer in model.layers) / tp
-        table = student.config.vocab_size * student.hidden_size / tp
+        table = student.vocabulary * student.hidden_size / tp
         tables = (student.embedding_parameters + self.teacher.embedding_parameters) / tp
         kept = self._ds.get("zero_optimization.stage3_max_reuse_distance", 0 if frugal else weights)
         gathered = width * min(weights / tp, tables + 3 * block + kept) * (sharded or self._offloads("param"))
@@ -77,7 +82,7 @@ class Footprint:
         # A gradient is whole until it is reduced, and then has a float32 copy.
         gradients = (width + 8 * sharded) * block + (3 * width + 4) * table * (not settings.train.freeze_embeddings)
         tokens = micro_batch * settings.seq_len
-        logits = min(CHUNK_LOGITS[kind], tokens * student.config.vocab_size / tp)
+        logits = min(CHUNK_LOGITS[kind], tokens * student.vocabulary / tp)
         # A heap keeps holes where gathers were, and where the optimizer's step had its copies.
         holes = (gathered / 4 + width * self._student_parameters / self.machine.ranks) * (kind == "cpu")
         passing = {
@@ -85,6 +90,7 @@ class Footprint:
             "gradients in passing": gradients,
             "activations": self._activations(tokens, recompute),
             "loss": (2 * width + 16) * logits,
+            "vision tower": self._tower_bytes,
         }
         return {
             "process": _PROCESS_BYTES[kind],
@@ -106,6 +112,8 @@ class Footprint:
             "Gram matrices": 4 * 6 * widest**2,
             "activations": width * tokens * (3 * student.hidden_size + 2 * widest / tp),
             "loss": (2 * width + 16) * CHUNK_LOGITS[self.machine.kind],
+            "vision tower": self._tower_bytes
+            + 4 * settings.images.prune_tower * sum(each**2 for each in student.vision_ffn),
         }
         kind = self.machine.kind
         return {"process": _PROCESS_BYTES[kind]} | passing | {"allocator's slack": _SLACK[kind] * sum(passing.values())}
@@ -113,17 +121,23 @@ class Footprint:
     @property
     def optimizer_bytes(self) -> float:
         """Float32 masters, gradients and two moments."""
-        frozen = self.settings.train.freeze_embeddings * self.student.embedding_parameters
+        frozen = self.student.frozen_parameters(self.settings.train.freeze_embeddings)
         return 16 * (self._student_parameters - frozen) / self.machine.ranks
 
     @property
     def offloaded_bytes(self) -> float:
         return self.optimizer_bytes * self._offloads("optimizer")
 
+    @property
+    def _tower_bytes(self) -> float:
+        """A whole one a rank, as much again at work, and another where the student's is not the teacher's."""
+        differ = self.settings.images.prune_tower or bool(self.settings.teacher)
+        return (2 + differ) * self._width * self.student.tower_parameters * bool(self.student.vision_ffn)
+
     def _activations(self, tokens: int, recompute: bool) -> float:
         settings, student, width, tp = self.settings, self.student, self._width, self.settings.tp
         stream = student.hidden_size / (tp if settings.runtime.sequence_parallel else 1)
-        plain_products = self.machine.kind == "cpu" and width == 2 and settings.seq_len <= MATMUL_ATTENTION_MAX_LENGTH
+        plain_products = uses_matmul_attention(student.text, self.machine.kind, width, settings.seq_len)
         kept = 1 - self._already_cut
 
         def saved(layer: LayerShape) -> float:

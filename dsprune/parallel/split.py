@@ -35,7 +35,7 @@ class Split:
 
     def __init__(self, architecture: Architecture, ranks: int, vocabulary: int | None = None) -> None:
         self.architecture, self.ranks = architecture, ranks
-        family, rows, head_dim = architecture.family, architecture.config.vocab_size, architecture.head_dim
+        family, rows, head_dim = architecture.family, architecture.vocabulary, architecture.head_dim
         self.vocabulary = Division(0, [rank * (vocabulary or rows) // ranks for rank in range(ranks)] + [rows])
         self._loads = [0] * ranks
         self.layers: list[dict[Space, list[int]]] = []

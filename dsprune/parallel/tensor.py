@@ -39,6 +39,12 @@ class ModelShare(ModelSource):
         """This rank's inputs of an output projection."""
         return self.split.columns(layer, space, self.team.rank)
 
+    def gradient_copies(self, name: str) -> int:
+        """Of a parameter that all ranks hold: 1 if each applies it to other heads or tokens, else their number."""
+        family = self.architecture.family
+        by_tokens = self.seq_len and name not in family.tables
+        return 1 if by_tokens or family.parse(name)[1] in family.head_norms else self.team.size
+
     def joined(self, name: str, share: Tensor) -> Tensor:
         """The whole parameter, from the shares of the team."""
         division = self.split.divisions.get(name)

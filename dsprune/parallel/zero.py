@@ -56,6 +56,7 @@ def load_sharded(share: ModelShare, dtype: torch.dtype, world: World, config: di
         parameter.partition()
         # The gradient's norm counts these on every rank, and the others on the team's first.
         parameter.tensor_model_parallel = name in share.split.divisions
+        parameter.gradient_copies = share.gradient_copies(name)
         return parameter
 
     model = share.assemble(partitioned, world.device)
@@ -64,10 +65,7 @@ def load_sharded(share: ModelShare, dtype: torch.dtype, world: World, config: di
     return model
 
 
-def start_engine(
-    module: nn.Module, optimizer: torch.optim.Optimizer, config: dict[str, Any], world: World, by_tokens: bool
-) -> Any:
-    """`by_tokens` says that the ranks of a team apply the parameters that all of them hold to different tokens."""
+def start_engine(module: nn.Module, optimizer: torch.optim.Optimizer, config: dict[str, Any], world: World) -> Any:
     engine = deepspeed.initialize(model=module, optimizer=optimizer, config=config, mpu=process_groups(world))[0]
     team, own_norms = world.tensor, engine.optimizer._get_norm_groups
     copied = [parameter for _, parameter in _trained(module) if not parameter.tensor_model_parallel]
@@ -76,9 +74,9 @@ def start_engine(
         """The engine calls this between reducing the gradients and using them."""
         grads = [zero_api.safe_get_local_grad(parameter) for parameter in copied]
         # Even where the copies' gradients are equal but for rounding, that would let them drift apart.
-        agreed = team.add_up(torch.cat(grads)) / (1 if by_tokens else team.size)
+        agreed = team.add_up(torch.cat(grads))
         for parameter, grad in zip(copied, agreed.split([len(grad) for grad in grads]), strict=True):
-            zero_api.safe_set_local_grad(parameter, grad)
+            zero_api.safe_set_local_grad(parameter, grad / parameter.gradient_copies)
         # DeepSpeed would reduce over the team once for each of its sub-groups, and unequal shares have unequally many.
         own = combine_grad_norm_groups(own_norms())  # on the CPU if the optimizer is
         return [team.add_up(own.to(world.device, torch.float64).square()).sqrt().to(own)]

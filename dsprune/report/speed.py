@@ -17,8 +17,9 @@ ROUNDS = 5
 @torch.inference_mode()
 def serving_speeds(models: Sequence[Any], device: torch.device) -> list[dict[str, float]]:
     """Median tokens per second for one sequence. The models take turns, so that drift hits them alike."""
-    length = min(PROMPT_TOKENS, *(model.config.max_position_embeddings // 2 for model in models))
-    prompt = torch.arange(length, device=device)[None] % min(model.config.vocab_size for model in models)
+    configs = [model.config.get_text_config() for model in models]
+    length = min(PROMPT_TOKENS, *(config.max_position_embeddings // 2 for config in configs))
+    prompt = torch.arange(length, device=device)[None] % min(config.vocab_size for config in configs)
     rounds = [[_time_once(model, prompt) for model in models] for _ in range(1 + ROUNDS)][1:]
     return [
         {

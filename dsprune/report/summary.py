@@ -10,30 +10,37 @@ from dsprune.data import Mixture
 from dsprune.models.architecture import Architecture
 from dsprune.parallel.ds_config import accumulation_steps
 from dsprune.parallel.world import World
-from dsprune.units.layout import Units
+from dsprune.units.goal import Goal
 
 _METHODS = {"cocurve": "CoCurve", "digs": "DIGS", "cocurve+digs": "CoCurve, then DIGS"}
 
 
 def trainable_parameters(architecture: Architecture, settings: Settings) -> int:
-    return architecture.parameters - settings.train.freeze_embeddings * architecture.embedding_parameters
+    return architecture.parameters - architecture.frozen_parameters(settings.train.freeze_embeddings)
 
 
-def sizes(dense: Architecture, pruned: Architecture) -> dict[str, Any]:
+def sizes(goal: Goal, pruned: Architecture) -> dict[str, Any]:
+    dense = goal.origin
     return {
-        "sparsity": 1 - Units(pruned).total_cost / Units(dense).total_cost,
+        "sparsity": goal.sparsity_of(pruned),
         "parameters": pruned.parameters,
         "dense_parameters": dense.parameters,
         "layers": [asdict(layer) for layer in pruned.layers],
         "dense_layers": [asdict(layer) for layer in dense.layers],
+        "hidden_size": pruned.hidden_size,
+        "dense_hidden_size": dense.hidden_size,
+        "vision_ffn": pruned.vision_ffn,
+        "dense_vision_ffn": dense.vision_ffn,
+        "auto_class": pruned.auto_class,
+        "needs_remote_code": pruned.is_per_layer,
     }
 
 
-def describe_plan(settings: Settings, dense: Architecture, stream: Mixture, world: World) -> str:
-    remaining = dense.parameters_at(settings.sparsity)
+def describe_plan(settings: Settings, goal: Goal, stream: Mixture, world: World) -> str:
     rows = {
-        "size": f"{short(dense.parameters)} → about {short(remaining)} parameters "
+        "size": f"{short(goal.origin.parameters)} → about {short(goal.parameters)} parameters "
         f"({settings.sparsity:.1%} of the attention and FFN weights go; FFN widths in multiples of {settings.align})",
+        "shape": f"{settings.shape}, {goal.layers} layers, hidden size {goal.hidden_size:,}",
         "layout": describe_layout(settings, world.size, world.device.type),
     }
     if settings.own_text:
@@ -93,13 +100,16 @@ def _training_plan(settings: Settings, stream: Mixture) -> dict[str, str]:
         f"embeddings {'frozen' if train.freeze_embeddings else 'trained'}",
     }
     if settings.uses_gates:
+        cut_step = int(digs.prune_share * steps * settings.distill_tokens / settings.tokens) + 1
         rows["gates"] = (
             f"lr {digs.gate_lr:g}, logits from {digs.initial_logit:g}, noise {digs.noise:g}, c_g {digs.c_g or 'paced'}"
         )
         rows["stages"] = (
-            f"{train.dense_steps:,} dense steps, pruning until step {int(digs.prune_share * steps) + 1:,}"
+            f"{train.dense_steps:,} dense steps, pruning until step {cut_step:,}"
             f"{' at the latest' if digs.c_g else ''}, then the cut and recovery"
         )
+    if settings.sft.tokens:
+        rows["fine-tuning"] = f"the last {short(settings.sft.tokens)} tokens, lr {settings.sft.lr:g}"
     return rows
 
 
@@ -116,6 +126,14 @@ def describe_result(summary: dict[str, Any], folder: Path) -> str:
         f"(teacher {summary['teacher_perplexity']:.1f}), top-1 agreement {summary['top1_agreement']:.1%}, "
         f"on {summary['scored_tokens']:,} held-out tokens",
     }
+    for name, dense, kept in (
+        ("layers", len(summary["dense_layers"]), len(summary["layers"])),
+        ("hidden channels", summary["dense_hidden_size"], summary["hidden_size"]),
+        ("FFN channels of the image encoder", sum(summary["dense_vision_ffn"]), sum(summary["vision_ffn"])),
+    ):
+        rows["removed"] += f", {dense - kept:,} of {dense:,} {name}" * (kept < dense)
+    if "kl_before_sft" in summary:
+        rows["before fine-tuning"] = "KL {kl_before_sft:.3f}, perplexity {perplexity_before_sft:.1f}".format(**summary)
     if kinds := summary["kl_on_own_text"]:
         rows["own text"] = "KL " + ", ".join(f"{kl:.3f} on {kind}" for kind, kl in kinds.items())
     if long := summary["beyond_seq_len"]:
@@ -124,7 +142,8 @@ def describe_result(summary: dict[str, Any], folder: Path) -> str:
         rows["training"] = "{tokens:,} tokens, {epochs:.2f} epochs, {tokens_per_second:,.0f} tokens/s".format(**summary)
     if summary.get("warning"):
         rows["warning"] = summary["warning"]
-    rows["load it"] = f"AutoModelForCausalLM.from_pretrained({str(folder)!r}, trust_remote_code=True)"
+    trust = ", trust_remote_code=True" * summary["needs_remote_code"]
+    rows["load it"] = f"{summary['auto_class']}.from_pretrained({str(folder)!r}{trust})"
     return f"Done.\n{table(rows)}"
 
 

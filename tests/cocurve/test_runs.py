@@ -49,8 +49,9 @@ def test_a_streamed_model_equals_the_whole_one(family, run, tmp_path):
     world = join_world()
     (part,) = Calibration.share(Corpus(run / "data").held_out(64, 192), world, 3).parts
     (head,) = StreamedModel(source, torch.float32, world.device, 64).heads([part])
-    expected = source.load(torch.float32, world.device)(part.input_ids).logits.flatten(0, 1)
-    torch.testing.assert_close(head.hidden @ head.weight.T, expected)
+    whole = source.load(torch.float32, world.device)
+    whole.set_attn_implementation("eager")
+    torch.testing.assert_close(head.capped(head.hidden @ head.weight.T), whole(part.input_ids).logits.flatten(0, 1))
 
 
 def test_saliency_equals_the_mask_gradients_of_stock_transformers(trained, run, tmp_path):

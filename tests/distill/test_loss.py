@@ -4,7 +4,7 @@ import torch.nn.functional as F
 from torch.utils._python_dispatch import TorchDispatchMode
 
 from dsprune.distill import loss
-from dsprune.distill.loss import Head, compare, fused_kl
+from dsprune.distill.loss import Head, Loss, compare
 from dsprune.distill.pair import Quality
 from dsprune.parallel.blocks import choose_attention
 from tests import tiny
@@ -30,15 +30,27 @@ def log_probabilities(*pair):
 def test_value_and_gradients_equal_the_naive_loss(tokens, rows, dtype, tolerance):
     student, teacher = heads(tokens, *rows, dtype)
     naive = F.kl_div(*log_probabilities(student, teacher), log_target=True, reduction="sum")
-    fused = fused_kl(student, teacher)
+    fused = Loss()(student, teacher)
     assert fused.item() == pytest.approx(naive.item(), rel=tolerance)
     for ours, theirs in zip(*(torch.autograd.grad(0.3 * each, student[:2]) for each in (fused, naive)), strict=True):
         assert (ours - theirs).norm() <= tolerance * theirs.norm()
 
 
+@pytest.mark.parametrize("share", [0, 0.3, 1])
+def test_capped_logits_and_a_share_of_cross_entropy_equal_the_naive_loss(share):
+    student, teacher = (head._replace(cap=cap) for head, cap in zip(heads(37), (3.0, 2.0), strict=True))
+    labels = torch.randint(101, (37,)).index_fill(0, torch.tensor([3, 20]), -100)
+    log_q, log_p = ((h.cap * (h.hidden @ h.weight.T / h.cap).tanh()).log_softmax(-1) for h in (student, teacher))
+    naive = (1 - share) * F.kl_div(log_q, log_p, log_target=True, reduction="sum")
+    naive += share * F.nll_loss(log_q, labels, reduction="sum")
+    fused = Loss(share)(student, teacher if share < 1 else None, labels)
+    assert fused.item() == pytest.approx(naive.item(), rel=1e-5)
+    torch.testing.assert_close(*(torch.autograd.grad(each, student[:2]) for each in (fused, naive)))
+
+
 def test_no_tokens_give_no_loss_and_zero_gradients():
     student, teacher = heads(0)
-    fused = fused_kl(student, teacher)
+    fused = Loss()(student, teacher)
     fused.backward()
     assert fused == 0
     assert not student.weight.grad.any()
@@ -56,7 +68,7 @@ def test_logits_of_all_tokens_never_exist():
 
     student, teacher = heads(1000)
     with Largest() as largest:
-        fused_kl(student, teacher).backward()
+        Loss()(student, teacher).backward()
     assert largest.size <= teacher.hidden.numel() < 1000 * 101 / 5
 
 
@@ -75,6 +87,7 @@ def test_quality_equals_the_naive_figures():
 def test_matmul_attention_equals_the_stock_kernel_on_packed_rows(family):
     model, ids = tiny.model(family), torch.randint(260, (2, 20))
     positions = torch.stack([torch.arange(20), torch.arange(20) % 11])
+    model.set_attn_implementation("eager")
     expected = model(ids, position_ids=positions, use_cache=False).logits
     choose_attention(model, torch.device("cpu"), torch.bfloat16, 20)
     assert model.config._attn_implementation == "dsprune_matmul"

@@ -17,6 +17,7 @@ from dsprune.data import Corpus
 from dsprune.distill.checkpoint import Checkpoint
 from dsprune.distill.trainer import Trainer
 from dsprune.models.folder import open_model
+from dsprune.units.goal import Goal
 from dsprune.units.layout import Units
 from dsprune.units.selector import select
 from dsprune.units.slicing import slice_model
@@ -64,9 +65,9 @@ def test_the_summary_is_true(run, trained):
 
 def test_gates_choose_better_than_chance_and_recovery_helps(run, trained):
     summary, source = json.loads((run / "summary.json").read_text()), open_model(str(trained))
-    units = Units(source.architecture)
+    units, goal = Units(source.architecture), Goal.per_layer(source.architecture, 0.6, 4)
     torch.manual_seed(0)
-    masks = [select(units, units.cost * torch.rand(units.count), 0.6, 4) for _ in range(3)]
+    masks = [select(units, units.cost * torch.rand(units.count), goal) for _ in range(3)]
     chance = [held_out_kl(slice_model(source, m).load(torch.float32, torch.device("cpu")), trained, run) for m in masks]
     assert summary["kl"] < 0.8 * summary["kl_after_cut"]
     assert summary["kl_after_cut"] < 0.5 * min(chance)

@@ -14,7 +14,7 @@ from safetensors.torch import load_file
 import dsprune
 from dsprune.cli import main
 from dsprune.data import Mixture, storage
-from dsprune.distill import loss, pair
+from dsprune.distill import loss, trainer
 from dsprune.distill.checkpoint import Checkpoint
 from dsprune.distill.loop import Loop
 from dsprune.distill.trainer import Trainer
@@ -181,7 +181,7 @@ def poisoned(job, bad_steps, what):
             return (kl * torch.nan, gradient) if what == "loss" else (kl, gradient * torch.nan)
         return kl, gradient
 
-    Loop.step, pair.fused_kl = counting, lambda student, teacher, _: loss.fused_kl(student, teacher, kernel)
+    Loop.step, trainer.divergence = counting, kernel
     dsprune.prune(**job)
 
 

@@ -1,7 +1,7 @@
 import torch
 
 
-def random_mask(units, seed, empty=()):
+def random_mask(units, seed, empty=(), without_layers=(), hidden_size=None):
     """A valid mask. `empty` lists (layer, "attention" or "ffn") pairs that lose everything."""
     generator = torch.Generator().manual_seed(seed)
 
@@ -18,4 +18,11 @@ def random_mask(units, seed, empty=()):
                 layer.heads[group, some(layer.heads.shape[1], per_group)] = True
         if (index, "ffn") not in empty and len(layer.channels):
             layer.channels[some(len(layer.channels))] = True
+        units.layers(mask)[index] = index not in without_layers
+        for part in layer if index in without_layers else ():
+            part[:] = False
+    for channels in units.vision(mask):
+        channels[some(len(channels))] = True
+    width = units.architecture.hidden_size
+    units.width(mask)[some(width, hidden_size or width)] = True
     return mask

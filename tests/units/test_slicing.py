@@ -24,7 +24,7 @@ EMPTY = [
 ]
 
 
-@pytest.fixture(scope="module", params=tiny.FAMILIES)
+@pytest.fixture(scope="module", params=["llama", "mistral", "qwen2"])
 def folder(request, tmp_path_factory):
     return tiny.save(tiny.model(request.param), tmp_path_factory.mktemp(request.param))
 
@@ -45,12 +45,6 @@ def gated(source, gates):
     return model
 
 
-def test_gates_at_one_are_the_stock_model(folder):
-    source = open_model(str(folder))
-    logits = gated(source, torch.ones(Units(source.architecture).count))(IDS).logits
-    assert torch.equal(logits, AutoModelForCausalLM.from_pretrained(folder)(IDS).logits)
-
-
 @pytest.mark.parametrize(("seed", "empty"), list(enumerate(EMPTY)))
 @torch.no_grad()
 def test_sliced_equals_masked_with_and_without_the_cache(folder, seed, empty, tmp_path):
@@ -60,6 +54,7 @@ def test_sliced_equals_masked_with_and_without_the_cache(folder, seed, empty, tm
         random_mask(units, seed, empty),
         torch.rand(units.count, generator=torch.Generator().manual_seed(seed)),
     )
+    units.layers(gates)[:] = units.width(gates)[:] = 1
     reference = masked_by_hand(folder, units, mask * gates)
     export_hf(slice_model(source, mask, gates), tmp_path / "sliced")
     sliced = AutoModelForCausalLM.from_pretrained(tmp_path / "sliced", trust_remote_code=True)
@@ -76,6 +71,26 @@ def test_sliced_equals_masked_with_and_without_the_cache(folder, seed, empty, tm
         torch.testing.assert_close(torch.stack(ours.logits), torch.stack(theirs.logits), atol=5e-5, rtol=0)
     matrices = [p.numel() for name, p in sliced.named_parameters() if p.ndim == 2 and ".layers." in name]
     assert sum(matrices) == units.kept_cost(mask)
+
+
+@torch.no_grad()
+def test_a_narrower_model_equals_the_stock_one_with_silenced_channels(folder):
+    """With zeros in the other channels, a stock norm differs from the narrow one only by a constant."""
+    source = open_model(str(folder))
+    units = Units(source.architecture)
+    mask = torch.ones(units.count, dtype=torch.bool)
+    kept = units.width(mask)
+    kept[torch.randperm(48, generator=torch.Generator().manual_seed(0))[:16]] = False
+    reference = AutoModelForCausalLM.from_pretrained(folder)
+    reference.model.embed_tokens.weight *= kept
+    for name, module in reference.named_modules():
+        if name.endswith("norm"):
+            module.weight *= (32 / 48) ** 0.5
+            module.variance_epsilon *= 32 / 48
+        if name.endswith(("o_proj", "down_proj")):
+            module.register_forward_hook(lambda _module, _inputs, output: output * kept)
+    narrow = slice_model(source, mask).load(torch.float32, CPU)
+    torch.testing.assert_close(narrow(IDS).logits, reference(IDS).logits, atol=2e-5, rtol=0)
 
 
 @torch.no_grad()

@@ -27,10 +27,11 @@ def by_ablation(
             for number, hidden in enumerate(ablated):
                 ablated[number] = sublayer(hidden, context)
             features = sublayer.features(dense, context)
-            dense = dense + sublayer.output(features)
+            output = sublayer.output(features)
             for group in groups.within(sublayer):
                 contribution = features[..., group.columns] @ sublayer.output.weight[:, group.columns].T
-                ablated.append(dense - strength * contribution)
+                ablated.append(dense + sublayer.finish(output - strength * contribution))
+            dense = dense + sublayer.finish(output)
         for number, hidden in enumerate(ablated):
             ablated[number] = model.head(hidden, part).hidden
         head = model.head(dense, part)
@@ -39,8 +40,10 @@ def by_ablation(
             hidden = head.hidden[positions]
             likeliest = (hidden @ head.weight.T).topk(min(TOP_TOKENS, len(head.weight))).indices
             rows = head.weight[likeliest].float().mT  # positions × width × likeliest
-            p = (hidden.float()[:, None] @ rows).softmax(-1)
+            logits = hidden.float()[:, None] @ rows
+            p = head.capped(logits).softmax(-1)
             delta = (hidden.float()[:, None] - torch.stack([each[positions] for each in ablated], dim=1)) @ rows
+            delta = head.capped(logits) - head.capped(logits - delta) if head.cap else delta
             yield (p.sqrt() * (delta - (p * delta).sum(-1, keepdim=True))).transpose(0, 1).flatten(1) / strength
 
 

@@ -3,7 +3,6 @@
 from collections.abc import Iterator
 
 import torch
-import torch.distributed as dist
 from torch import Tensor
 from tqdm import tqdm
 
@@ -75,7 +74,7 @@ def fisher_matrix(stage: Stage, groups: Groups, rows: range) -> Tensor:
         total = torch.zeros_like(state["sum"], device=world.device)
         for columns in features:
             total += columns @ columns.T
-        dist.all_reduce(total)
+        world.everyone.add_up(total)
         if not total.isfinite().all():
             raise model.not_finite()
         state["sum"] += total.cpu()

@@ -3,7 +3,6 @@
 from collections.abc import Iterator
 
 import torch
-import torch.distributed as dist
 from torch import Tensor
 
 from dsprune.cocurve.calibration import Calibration
@@ -27,12 +26,12 @@ def repair(dense: StreamedModel, mask: Tensor, calibration: Calibration, refine:
         gram = torch.zeros(len(kept), len(kept), device=hidden[0].device)
         for index, (context, real) in enumerate(zip(contexts, calibration.real, strict=True)):
             features = sublayer.features(hidden[index], context)
-            hidden[index] = hidden[index] + sublayer.output(features)
+            hidden[index] = hidden[index] + sublayer.update(features)
             if kept.any() and not kept.all():
                 rows = features.flatten(0, 1) * real[:, None]
                 gram.addmm_(rows.T, rows)
         if kept.any() and not kept.all():
-            dist.all_reduce(gram)
+            calibration.world.everyone.add_up(gram)
             weight = sublayer.output.weight.float()
             if refine and sublayer.space is Space.FFN:
                 order = elimination_order(gram, weight, DAMPING).cpu()

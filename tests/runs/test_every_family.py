@@ -1,0 +1,62 @@
+"""One run of each family through every stage, alone and under tensor parallelism."""
+
+import json
+
+import pytest
+import torch
+from safetensors.torch import load_file
+
+from dsprune.models.families import FAMILIES
+from tests import ranks, tiny_vision
+from tests.every_family import save_any
+from tests.launch import STRICT
+from tests.runs.prune_each import prune_each
+from tests.runs.reading import scalars
+
+JOB = {
+    "method": "cocurve+digs",
+    "sparsity": 0.7,
+    "layers": 2,
+    "hidden_size": 40,
+    "tokens": 21 * 192,
+    "own_text": 0,
+    "seq_len": 96,
+    "batch_tokens": 192,
+    "dtype": "float32",
+    "cocurve": {"cut_share": 0.4, "step": 1, "curvature_tokens": 800, "refit_tokens": 1300, "batch_tokens": 96},
+    "train": {"eps": 1e-6, "cross_entropy": 0.2, "freeze_embeddings": False, "validation_tokens": 192},
+}
+FAMILIES = [f for f in FAMILIES if f not in tiny_vision.FAMILIES]
+
+
+@pytest.fixture(scope="module")
+def runs(text, tmp_path_factory):
+    folder = tmp_path_factory.mktemp("families")
+    (folder / "strict.json").write_text(json.dumps({"zero_optimization": STRICT}))
+    pictures = tiny_vision.conversations(folder, 120)
+    layouts = {1: [], 2: []}
+    for number, family in enumerate(FAMILIES):
+        job = JOB | {"model": str(save_any(family, folder / family)), "ds_config": str(folder / "strict.json")}
+        job |= {"data": str(text), "images.text_only": family == "gemma3"}
+        if family in tiny_vision.FAMILIES:
+            job |= {"data": str(pictures), "images.prune_tower": True}
+        for tp, jobs in layouts.items():
+            by_tokens = {"runtime.sequence_parallel": tp > 1 and number % 2 == 1}
+            jobs.append(job | by_tokens | {"tp": tp, "out": str(folder / f"{family}-{tp}")})
+    with ranks.Ranks(1, folder / "alone.log", prune_each, layouts[1]) as alone:
+        ranks.run(2, folder / "split.log", prune_each, layouts[2])
+        assert alone.statuses() == [0], alone.log.read_text()[-6000:]
+    return folder
+
+
+@pytest.mark.parametrize("family", FAMILIES)
+def test_tp_2_equals_one_process(runs, family):
+    alone, split = (runs / f"{family}-{tp}" for tp in (1, 2))
+    summary = json.loads((alone / "summary.json").read_text())
+    assert (len(summary["layers"]), summary["hidden_size"]) == (2, 40)
+    assert summary["sparsity"] == pytest.approx(0.7, abs=0.005)
+    ours, theirs = scalars(split), scalars(alone)
+    for curve in "train/loss", "train/grad_norm", "gates/distill_grad_norm", "gates/sparsity", "held_out/kl":
+        assert ours[curve] == pytest.approx(theirs[curve], rel=5e-3, abs=1e-6), curve
+    weights = [load_file(run / "model" / "model.safetensors") for run in (split, alone)]
+    torch.testing.assert_close(*weights, atol=1e-3, rtol=0)
