@@ -46,7 +46,7 @@ class GateLearner:
         logits = initial_logits(units, trainer.start.values, goal, settings.digs.initial_logit)
         self._raw = logits.to(self._device).requires_grad_()
         self._shaping = Shaping(units, goal, self._raw.detach())
-        all_open = self._shaping.as_if_arrived(torch.ones_like(self._raw), self._raw)
+        all_open = self._shaping.as_if_arrived(torch.ones_like(self._raw).double())
         self._already_cut = units.sparsity(all_open).item()
         self.running = _Running()
         self._solution: Solution | None = None
@@ -153,7 +153,7 @@ class GateLearner:
         return self._shaping(self._ties(logits, strength), strength, solve)
 
     def _sparsity_on_arrival(self, logits: Tensor) -> Tensor:
-        return self.units.sparsity(self._shaping.as_if_arrived(gates.keep_probability(logits.double()), logits))
+        return self.units.sparsity(self._shaping.as_if_arrived(gates.keep_probability(logits.double())))
 
 
 def cut(checkpoint: Checkpoint, goal: Goal, sparsity: float | None = None) -> tuple[Tensor, Tensor]:

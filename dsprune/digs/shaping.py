@@ -49,7 +49,7 @@ class Shaping:
         if goal.uniform and len(shapes) == 1:
             self.pin_attention(*shapes[0], logits)
         # Where the pinned pools meet the budget by themselves, λ has nothing to do.
-        all_open = self.as_if_arrived(torch.ones_like(logits), logits)
+        all_open = self.as_if_arrived(torch.ones_like(logits).double())
         self.has_free_units = units.sparsity(all_open).item() < goal.sparsity - 1e-4
         if not self.has_free_units:
             self._fixed[:-1] |= ~torch.isin(numbers, torch.cat([self._pools[k].flatten() for k in self.state.pins]))
@@ -83,11 +83,12 @@ class Shaping:
             padded = torch.cat([padded.index_put((pools,), shifted)[:-1], padded[-1:]]).where(~self._fixed, OPEN)
         return padded[:-1]
 
-    def as_if_arrived(self, keep: Tensor, logits: Tensor) -> Tensor:
-        """Keep probabilities in which the pinned pools have come to their end, leaving λ to find the rest."""
-        keep, logits = (torch.cat([each, each.new_full([1], -torch.inf)]) for each in (keep, logits.detach()))
+    def as_if_arrived(self, keep: Tensor) -> Tensor:
+        """Keep probabilities, with those of pinned pools scaled to their final number, leaving λ to find the rest."""
+        keep = nn.functional.pad(keep, (0, 1))
         for kind, (final, *_) in self.state.pins.items():
-            keep = keep.index_put((self._pools[kind],), _winners(logits[self._pools[kind]], final).to(keep.dtype))
+            own = keep[self._pools[kind]].detach()
+            keep = keep.index_put((self._pools[kind],), own * final / own.sum(1, keepdim=True))
         return keep[:-1]
 
     def _pin(self, finals: dict[str, int], logits: Tensor) -> None:

@@ -57,15 +57,14 @@ class Goal:
             return self
         depth, width = len(self.origin.layers), self.origin.hidden_size
         part, step = math.log1p(-sparsity) / math.log1p(-self.sparsity), math.lcm(self.origin.width_step, self.align)
-        spare = width * (self.hidden_size / width) ** part - self.hidden_size
-        goal = replace(
-            self,
-            layers=round(depth * (self.layers / depth) ** part),
-            hidden_size=min(self.hidden_size + step * round(spare / step), width),
-            exact=None,
-        )
-        whole, least = 1 - goal._frame_sparsity, min((1 - self.sparsity) / (1 - self._frame_sparsity), 1)
-        return replace(goal, sparsity=min(max(sparsity, 1 - whole), 1 - least * whole))
+        least = min((1 - self.sparsity) / (1 - self._frame_sparsity), 1)  # the share of a frame that the goal keeps
+        goals = []
+        for layers in _both_ways(depth * (self.layers / depth) ** part):
+            for steps in _both_ways((width * (self.hidden_size / width) ** part - self.hidden_size) / step):
+                goal = replace(self, layers=layers, hidden_size=min(self.hidden_size + step * steps, width), exact=None)
+                whole = 1 - goal._frame_sparsity
+                goals.append(replace(goal, sparsity=min(max(sparsity, 1 - whole), 1 - least * whole)))
+        return min(goals, key=lambda goal: abs(goal.sparsity - sparsity))
 
     @property
     def _frame_sparsity(self) -> float:
@@ -73,3 +72,9 @@ class Goal:
         origin = self.origin
         kept = self.layers / len(origin.layers) * self.hidden_size / origin.hidden_size
         return (1 - kept) * origin.block_parameters / prunable(origin, self.vision)
+
+
+def _both_ways(value: float) -> list[int]:
+    """Rounded, the nearer way first."""
+    value = round(value, 9)
+    return sorted({math.floor(value), math.ceil(value)}, key=lambda whole: abs(whole - value))
