@@ -1,5 +1,6 @@
 """The shapes that a run may end in."""
 
+import itertools
 import math
 from dataclasses import dataclass, replace
 
@@ -51,30 +52,31 @@ class Goal:
         shapes = [(kv, kv * each) for kv in range(1, groups + 1) for each in range(1, per_group + 1)]
         return [each for each in shapes if not stock or self.origin.is_stock(LayerShape(*each, 1), self.hidden_size)]
 
-    def on_the_way(self, sparsity: float) -> "Goal":
-        """Depth, width and the rest each go the same part of their way, as far as whole units allow."""
+    def on_the_way(self, sparsity: float, model: Architecture) -> "Goal":
+        """A stop between `model` and this goal. Depth, width and the rest each go about the same part of their way."""
         if sparsity >= self.sparsity:
             return self
-        depth, width = len(self.origin.layers), self.origin.hidden_size
-        part, step = math.log1p(-sparsity) / math.log1p(-self.sparsity), math.lcm(self.origin.width_step, self.align)
-        least = min((1 - self.sparsity) / (1 - self._frame_sparsity), 1)  # the share of a frame that the goal keeps
-        goals = []
-        for layers in _both_ways(depth * (self.layers / depth) ** part):
-            for steps in _both_ways((width * (self.hidden_size / width) ** part - self.hidden_size) / step):
-                goal = replace(self, layers=layers, hidden_size=min(self.hidden_size + step * steps, width), exact=None)
-                whole = 1 - goal._frame_sparsity
-                goals.append(replace(goal, sparsity=min(max(sparsity, 1 - whole), 1 - least * whole)))
-        return min(goals, key=lambda goal: abs(goal.sparsity - sparsity))
+        origin, part = self.origin, math.log1p(-sparsity) / math.log1p(-self.sparsity)
+        depth, width, blocks = len(origin.layers), origin.hidden_size, origin.block_parameters
 
-    @property
-    def _frame_sparsity(self) -> float:
-        """With layers of average size."""
-        origin = self.origin
-        kept = self.layers / len(origin.layers) * self.hidden_size / origin.hidden_size
-        return (1 - kept) * origin.block_parameters / prunable(origin, self.vision)
+        def whole(layers: int, hidden_size: int) -> float:
+            """The share that is kept with whole layers of average size."""
+            return 1 - (1 - layers / depth * hidden_size / width) * blocks / total
 
+        def reached(frame: tuple[int, int]) -> float:
+            return min(max(sparsity, 1 - most * whole(*frame)), 1 - least * whole(*frame))
 
-def _both_ways(value: float) -> list[int]:
-    """Rounded, the nearer way first."""
-    value = round(value, 9)
-    return sorted({math.floor(value), math.ceil(value)}, key=lambda whole: abs(whole - value))
+        def drawbacks(frame: tuple[int, int]) -> tuple[float, float]:
+            gone = zip(frame, (self.layers, self.hidden_size), (depth, width), strict=True)
+            off_course = sum(abs(math.log(now / first) - part * math.log(last / first)) for now, last, first in gone)
+            return round(abs(reached(frame) - sparsity), 3), off_course
+
+        total = prunable(origin, self.vision)
+        most = (1 - self.sparsity_of(model)) / whole(len(model.layers), model.hidden_size)
+        least = min((1 - self.sparsity) / whole(self.layers, self.hidden_size), most)
+        widths = [
+            *range(self.hidden_size, model.hidden_size, math.lcm(origin.width_step, self.align)),
+            model.hidden_size,
+        ]
+        frame = min(itertools.product(range(self.layers, len(model.layers) + 1), widths), key=drawbacks)
+        return replace(self, sparsity=reached(frame), layers=frame[0], hidden_size=frame[1], exact=None)

@@ -31,7 +31,7 @@ _Shapes = dict[Size, _Offer]
 
 def select(units: Units, values: Tensor, goal: Goal, sparsity: float | None = None) -> Tensor:
     """The mask that keeps the most value. At a lower `sparsity`, one from which the goal can still be reached."""
-    values, now = values.double().cpu(), goal.on_the_way(sparsity or goal.sparsity)
+    values, now = values.double().cpu(), goal.on_the_way(sparsity or goal.sparsity, units.architecture)
     if not goal.uniform or now is goal:
         return _select(units, values, now)
     final = units.sliced(_select(units, values, goal))
@@ -49,7 +49,7 @@ def _select(units: Units, values: Tensor, goal: Goal, least: list[Size] | None =
     for kind, count in (units.layers(numbers), goal.layers), (units.width(numbers), goal.hidden_size):
         mask[_ranked(kind, values)[:count]] = True
     cost = units.cost.clone()
-    units.inner(cost).mul_(units.width(mask).sum()).div_(units.architecture.hidden_size)
+    units.inner(cost).mul_(goal.hidden_size).div_(units.architecture.hidden_size)
     layers = [layer for layer, stays in zip(units.split(numbers), units.layers(mask), strict=True) if stays]
     exact = [goal.exact.ffn] if goal.exact else []
     kinds = [
