@@ -2,6 +2,7 @@
 
 from dsprune.data.background import Prefetcher
 from dsprune.data.corpus import Corpus
+from dsprune.data.imaging import Imaging
 from dsprune.data.indexing import index
 from dsprune.data.inspection import inspect
 from dsprune.data.mixture import Mixture
@@ -16,6 +17,7 @@ from dsprune.data.stream import Batch, Stream
 __all__ = [
     "Batch",
     "Corpus",
+    "Imaging",
     "Mixture",
     "OwnText",
     "Picture",

@@ -3,7 +3,8 @@
 import re
 from typing import Any
 
-from dsprune.data.documents import Conversation, Message
+from dsprune.data.attachments import Message
+from dsprune.data.documents import Conversation
 from dsprune.errors import UserError
 
 # Private-use characters, which a template has no reason to touch.
@@ -18,12 +19,27 @@ class Template:
         self.special = {
             number: token.content for number, token in tokenizer.added_tokens_decoder.items() if token.special
         }
-        tail = self.around("user", "assistant")[-1]
+        self.wants_parts = False
+        try:
+            _, lead, tail = self.around("user", "assistant")
+        except UserError:  # some vision-language models' templates take content only as a list
+            self.wants_parts = True
+            _, lead, tail = self.around("user", "assistant")
+        # SmolVLM's prompt ends at "Assistant:", so the space after it is the model's to write.
+        prompt = self.around("user")[-1]
+        self.spaces = len(lead) - len(prompt) if lead.rstrip(" ") == prompt else 0
         ends: list[tuple[int, str]] = [(tail.find(token), token) for token in self.special.values() if token in tail]
         place, self.end_of_turn = min(ends, default=(len(tail), ""))
         self.closing = tail[: place + len(self.end_of_turn)]
 
     def render(self, conversation: Conversation, messages: list[Message], prompt: bool = False) -> str:
+        if self.wants_parts:
+            messages = [
+                each | {"content": [{"type": "text", "text": each["content"]}]}
+                if isinstance(each["content"], str)
+                else each
+                for each in messages
+            ]
         try:
             return self.tokenizer.apply_chat_template(
                 messages, tools=conversation.tools, tokenize=False, add_generation_prompt=prompt
@@ -74,7 +90,7 @@ class Template:
             if stop < start:
                 return None
             closing = self.closing if after.startswith(self.closing) else re.split(r"\S", after, maxsplit=1)[0]
-            spans.append((start, stop + len(closing)))
+            spans.append((start - self.spaces * text.endswith(" " * self.spaces, 0, start), stop + len(closing)))
             start = stop + len(after)
         return spans
 

@@ -8,6 +8,7 @@ from dsprune.console import short
 from dsprune.data.blend import Blend, first_rows
 from dsprune.data.in_place import CACHE_BYTES, AnyShard
 from dsprune.data.packed import Packed, digest, fingerprint, read_versioned
+from dsprune.data.shards import Shard
 from dsprune.data.shuffle import keyed
 from dsprune.data.storage import is_remote
 from dsprune.data.stream import Batch, Stream
@@ -28,6 +29,8 @@ class Corpus:
         self.parts = [packed for parts in self._sources for packed in parts]
         self.shards = [shard for packed in self.parts for shard in packed.shards]
         self.has_conversations = any(shard.kind == "chat" for shard in self.shards)
+        self.has_images = any(shard.images for shard in self.shards)
+        self.skipped_images = sum({packed.folder: packed.skipped_images for packed in self.parts}.values())
         self.fingerprint = digest(
             [[source["share"], [part["fingerprint"] for part in source["parts"]]] for source in manifest["sources"]]
         )
@@ -35,8 +38,11 @@ class Corpus:
     def stream(self, seq_len: int, seed: int) -> Blend:
         sources = [_of(parts, ("train",)) for parts in self._sources]
         memory = CACHE_BYTES // max(1, sum(any(shard.block_tokens for shard in shards) for shards in sources))
+        # Packing cannot know that a held-out image is also in another source, or one of several in a conversation.
+        held_out = [shard for shard in _of(self.parts, ("held-out",)) if isinstance(shard, Shard)]
+        barred = [image for shard in held_out for image in shard.spans()["digest"].tolist()]
         streams = [
-            _by_size(shards, seq_len, keyed(seed, number) if number else seed, memory)
+            _by_size(shards, seq_len, keyed(seed, number) if number else seed, memory, barred)
             for number, shards in enumerate(sources)
         ]
         blend = Blend(streams, self.shares, [note for packed in self.parts for note in packed.notes])
@@ -81,7 +87,7 @@ def _of(parts: Sequence[Packed], splits: Sequence[str]) -> list[AnyShard]:
     return [shard for packed in parts for shard in packed.shards if shard.split in splits]
 
 
-def _by_size(shards: Sequence[AnyShard], seq_len: int, seed: int, memory: int) -> Blend:
+def _by_size(shards: Sequence[AnyShard], seq_len: int, seed: int, memory: int, barred: Sequence[int] = ()) -> Blend:
     """Shards with large blocks get a stream of their own, so that the others are shuffled in full."""
     groups = [shard for shard in shards if not shard.block_tokens], [shard for shard in shards if shard.block_tokens]
-    return Blend([Stream(group, seq_len, seed, memory=memory) for group in groups if group])
+    return Blend([Stream(group, seq_len, seed, memory=memory, barred=barred) for group in groups if group])

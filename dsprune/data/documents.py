@@ -1,16 +1,21 @@
 """What a document is, and how one is found in a record of named fields."""
 
+import hashlib
 from collections.abc import Collection, Mapping
 from dataclasses import dataclass
 from typing import Any
 
 import numpy as np
 
+from dsprune.data.attachments import IMAGE_FIELDS, MARKER, Beside, Image, Message, attach, is_image_part, listed_in
 from dsprune.errors import UserError
 
 IGNORED = -100
 CHARACTERS_PER_TOKEN = 4
-MAIN_FIELDS = ("messages", "conversations", "conversation", "completion", "text", "input_ids", "tokens")
+CONVERSATION_FIELDS = ("messages", "conversations", "conversation", "completion")
+MAIN_FIELDS = (*CONVERSATION_FIELDS, "text", "input_ids", "tokens")
+FIELDS_WITH_IMAGES = ("texts", "caption")  # too common to be taken for the document in other data
+CAPTION_PROMPT = "Describe this image."
 MASK_FIELDS = ("loss_mask", "assistant_masks")
 SIDE_FIELDS = ("prompt", "system", "tools", "attention_mask", "labels", *MASK_FIELDS)
 ROLES = {role: role for role in ("system", "developer", "user", "assistant", "tool", "ipython")} | {
@@ -22,7 +27,7 @@ ROLES = {role: role for role in ("system", "developer", "user", "assistant", "to
     "observation": "tool",
 }
 
-Message = dict[str, Any]
+NOWHERE = Beside()
 
 
 @dataclass(frozen=True)
@@ -39,6 +44,19 @@ class Conversation:
     messages: list[Message]
     where: str
     tools: list[Any] | None = None
+    images: tuple[Image, ...] = ()  # one for each {"type": "image"} part of the messages
+
+
+@dataclass(frozen=True)
+class Placed:
+    """An image among a conversation's tokens, which may not be cut between `start` and `stop`."""
+
+    start: int
+    stop: int
+    grid: tuple[int, int]
+    digest: int
+    image: Image
+    size: int = 0  # in bytes, once `image` no longer holds them
 
 
 @dataclass(frozen=True)
@@ -49,6 +67,7 @@ class Tokens:
     mask: np.ndarray | None = None
     where: str = ""
     closes: bool = True
+    images: tuple[Placed, ...] = ()
 
     @property
     def kind(self) -> str:
@@ -58,12 +77,22 @@ class Tokens:
 Document = Text | Conversation | Tokens
 
 
-def estimated_tokens(document: Document) -> float:
+def digest_of(content: bytes) -> int:
+    return int.from_bytes(hashlib.blake2b(content, digest_size=8).digest())
+
+
+def text_of(message: Message) -> str:
+    content = message["content"]
+    return content if isinstance(content, str) else "".join(part.get("text", MARKER) for part in content)
+
+
+def estimated_tokens(document: Document, image_tokens: int = 0) -> float:
     if isinstance(document, Tokens):
         return len(document.ids)
     if isinstance(document, Text):
         return len(document.text) / CHARACTERS_PER_TOKEN
-    return sum(len(message["content"]) for message in document.messages) / CHARACTERS_PER_TOKEN
+    characters = sum(len(text_of(message)) for message in document.messages)
+    return characters / CHARACTERS_PER_TOKEN + image_tokens * len(document.images)
 
 
 def is_empty(document: Document) -> bool:
@@ -76,9 +105,11 @@ def is_conversation(document: Document) -> bool:
     return isinstance(document, Conversation) or (isinstance(document, Tokens) and document.mask is not None)
 
 
-def main_fields(names: Collection[str], field: str | None, where: str) -> list[str]:
+def main_fields(names: Collection[str], field: str | None, where: str, beside: Beside = NOWHERE) -> list[str]:
     """The fields among `names` that may hold the document, best first."""
-    found = [name for name in ([field] if field else MAIN_FIELDS) if name in names]
+    with_images = beside.members or any(name in names for name in IMAGE_FIELDS)
+    known = MAIN_FIELDS + FIELDS_WITH_IMAGES if with_images else MAIN_FIELDS
+    found = [name for name in ([field] if field else known) if name in names]
     if not found:
         wanted = f"no field {field!r}" if field else "no field of text, messages or input_ids"
         there = ", ".join(repr(name) for name in list(names)[:30]) or "none"
@@ -86,16 +117,21 @@ def main_fields(names: Collection[str], field: str | None, where: str) -> list[s
     return found
 
 
-def from_record(record: Any, field: str | None, where: str) -> Document:
+def from_record(record: Any, field: str | None, where: str, beside: Beside = NOWHERE) -> Document:
     """The document in a JSON object, a Parquet row or a WebDataset sample."""
     if not isinstance(record, Mapping):
         raise UserError(f'{where}: expected an object such as {{"text": ...}}, found {type(record).__name__}')
-    name = next((name for name in main_fields(record, field, where) if record[name] is not None), None)
+    name = next((name for name in main_fields(record, field, where, beside) if record[name] is not None), None)
     if name is None:
         return Text("")
     value = record[name]
     if name == "completion" and not field:
         value = turns(record.get("prompt"), "user", where) + turns(value, "assistant", where)
+    elif name == "texts" and isinstance(value, list) and all(isinstance(pair, Mapping) for pair in value):
+        value = [{"role": role, "content": pair.get(role)} for pair in value for role in ("user", "assistant")]
+    has_images = bool(beside.members or listed_in(record))
+    if name in ("text", "caption") and isinstance(value, str) and has_images and not field:
+        return captioned(value, record, where, beside)
     if isinstance(value, str):
         if name in MAIN_FIELDS and name != "text" and not field:
             raise UserError(f"{where}: {name!r} is a string, not a list. To read it as text, give --field {name}")
@@ -105,8 +141,21 @@ def from_record(record: Any, field: str | None, where: str) -> Document:
     if len(value) == 0:
         return Text("")
     if isinstance(value[0], Mapping):
-        return conversation(value, record, where)
+        return conversation(value, record, where, beside)
+    if has_images and not field:
+        raise UserError(f"{where}: {name!r} cannot go with an image. Give messages, or one caption as a string")
     return tokens(name, record, where)
+
+
+def captioned(caption: str, record: Mapping[str, Any], where: str, beside: Beside) -> Document:
+    if not caption.strip():
+        return Text("")
+    messages = turns(CAPTION_PROMPT, "user", where) + turns(caption.strip(), "assistant", where)
+    return conversation(messages, record, where, beside)
+
+
+def is_message(value: Any) -> bool:
+    return isinstance(value, Mapping) and str(value.get("from", value.get("role"))).strip().lower() in ROLES
 
 
 def turns(value: Any, role: str, where: str) -> list[Any]:
@@ -117,15 +166,17 @@ def turns(value: Any, role: str, where: str) -> list[Any]:
     raise UserError(f"{where}: 'prompt' and 'completion' must both be text or lists of messages")
 
 
-def conversation(entries: Any, record: Mapping[str, Any], where: str) -> Conversation:
+def conversation(entries: Any, record: Mapping[str, Any], where: str, beside: Beside) -> Conversation:
     messages = [message(entry, f"{where}, message {number}") for number, entry in enumerate(entries, 1)]
+    messages, images = attach(messages, listed_in(record), beside, where)
     system, tools = record.get("system"), record.get("tools")
     if system and isinstance(system, str) and messages[0]["role"] != "system":
         messages.insert(0, {"role": "system", "content": system})
-    return Conversation(messages, where, tools if tools and isinstance(tools, list) else None)
+    return Conversation(messages, where, tools if tools and isinstance(tools, list) else None, tuple(images))
 
 
 def message(entry: Any, where: str) -> Message:
+    """With a list of strings and image parts as its content."""
     if not isinstance(entry, Mapping):
         raise UserError(f"{where}: expected an object with 'role' and 'content', found {type(entry).__name__}")
     # Parquet gives every message every key that any message has, as null.
@@ -139,11 +190,12 @@ def message(entry: Any, where: str) -> Message:
     if role is None:
         raise UserError(f"{where}: unknown role {speaker!r}. Use system, user, assistant or tool")
     content = given.pop("value", given.get("content", ""))
-    if isinstance(content, list):
-        parts = [part.get("text") if isinstance(part, Mapping) else part for part in content]
-        content = "".join(parts) if all(isinstance(part, str) for part in parts) else None  # type: ignore[arg-type]
-    if not isinstance(content, str):
-        raise UserError(f"{where}: the content is not text or a list of text parts")
+    parts = content if isinstance(content, list) else [content]
+    content = [part.get("text") if isinstance(part, Mapping) and not is_image_part(part) else part for part in parts]
+    if not all(isinstance(part, str) or is_image_part(part) for part in content):
+        raise UserError(f"{where}: the content is not text or a list of text parts and image parts")
+    content = [{"type": "image", "image": image} for image in listed_in(given)] + content
+    given = {key: value for key, value in given.items() if key not in IMAGE_FIELDS}
     if not given.get("tool_calls"):
         given.pop("tool_calls", None)
     return given | {"role": role, "content": content}

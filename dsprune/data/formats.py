@@ -20,6 +20,7 @@ FORMATS = {
     ".tar": "tar",
     ".bin": "megatron",
 }
+IMAGES = (".jpg", ".jpeg", ".png", ".webp", ".gif", ".bmp", ".tif", ".tiff")
 KNOWN = ".txt, .md, .jsonl, .json or .tar (each also as .gz or .zst), .parquet, .npy, or .bin beside its .idx"
 
 
@@ -31,6 +32,10 @@ def format_of(name: str) -> tuple[str | None, str | None]:
     compression = COMPRESSIONS.get(suffix)
     found = FORMATS.get(splitext(stem)[1] if compression else suffix)
     return None if compression and found in ("parquet", "npy", "megatron") else found, compression
+
+
+def is_image(name: str) -> bool:
+    return name.lower().endswith(IMAGES)
 
 
 @contextmanager

@@ -1,8 +1,8 @@
 """Choosing the held-out documents in one pass and bounded memory."""
 
-import hashlib
+from collections.abc import Hashable
 
-from dsprune.data.documents import Tokens
+from dsprune.data.documents import Tokens, digest_of
 
 SHARE = 0.025
 MAX_TOKENS = 2**19
@@ -10,6 +10,8 @@ MAX_TOKENS = 2**19
 
 class Holdout:
     """Keeps back the documents whose contents hash lowest, so that copies of a document share its fate.
+
+    Conversations with images go by the lowest hash of an image, so that those about one image stay together.
 
     `add` and `settle` return the documents that are now certain to be for training.
     """
@@ -24,7 +26,7 @@ class Holdout:
 
     def add(self, document: Tokens) -> list[Tokens]:
         self.seen_tokens += len(document.ids)
-        key = int.from_bytes(hashlib.blake2b(document.ids.tobytes(), digest_size=8).digest())
+        key = min(image.digest for image in document.images) if document.images else digest_of(document.ids.tobytes())
         if key > self.bar or key in self.released:
             return [document]
         self.waiting.append((key, document))
@@ -33,7 +35,10 @@ class Holdout:
 
     def settle(self) -> list[Tokens]:
         """Keep back only the share that is due so far."""
-        distinct = dict(self.waiting)
+        distinct: dict[int, dict[Hashable, Tokens]] = {}
+        for key, document in self.waiting:
+            content = (document.ids.tobytes(), *(image.digest for image in document.images))
+            distinct.setdefault(key, {})[content] = document
         due = min(SHARE * self.seen_tokens, MAX_TOKENS)
         sizes = dict.fromkeys(distinct, 0)
         for key, document in self.waiting:
@@ -51,7 +56,7 @@ class Holdout:
         self.released = {key for key in self.released | (distinct.keys() - kept.keys()) if key <= self.bar}
         training = [document for key, document in self.waiting if key not in kept]
         self.waiting = [(key, document) for key, document in self.waiting if key in kept]
-        self.kept, self.new_tokens = list(kept.values()), 0
+        self.kept, self.new_tokens = [document for group in kept.values() for document in group.values()], 0
         return training
 
     def finish(self) -> tuple[list[Tokens], list[Tokens]]:

@@ -81,6 +81,7 @@ class InPlaceShard:
     split: str = "train"
     first: int = 0  # tokens of its samples that come before it
     kind: ClassVar[str] = "text"
+    images: ClassVar[int] = 0
 
     @property
     def samples(self) -> int:

@@ -11,13 +11,15 @@ import orjson
 
 from dsprune.data import storage
 from dsprune.data.background import each
+from dsprune.data.gallery import Gallery
+from dsprune.data.imaging import Imaging
 from dsprune.data.in_place import AnyShard, InPlaceShard, Reading
 from dsprune.data.shards import Shard
 from dsprune.errors import UserError
 from dsprune.files import atomic
 
 INDEX = "dsprune-index.json"
-VERSION = 1
+VERSION = 2  # version 1 is the same without images
 SHARDS_CHECKED_EARLY = 1024  # the rest are checked as they are read, so that starting does not grow with the data
 
 
@@ -47,8 +49,8 @@ def read_versioned(path: str) -> dict[str, Any]:
         version = content["version"]
     except (ValueError, TypeError, KeyError) as error:
         raise UserError(f"{path} is cut off or damaged") from error
-    if version != VERSION:
-        raise UserError(f"{path} has format version {version}, and this dsprune reads version {VERSION}")
+    if version not in (1, VERSION):
+        raise UserError(f"{path} has format version {version}, and this dsprune reads versions 1 and {VERSION}")
     return content
 
 
@@ -58,7 +60,7 @@ def write_versioned(path: Path, **content: Any) -> None:
 
 
 def write_index(folder: Path, shards: Sequence[AnyShard], **content: Any) -> None:
-    names = [field.name for field in fields(shards[0])[1:]]  # the first says where the folder is now
+    names = [field.name for field in fields(shards[0])[1:] if field.init]  # the first says where the folder is now
     write_versioned(folder / INDEX, **content, shards=[{name: getattr(s, name) for name in names} for s in shards])
 
 
@@ -71,11 +73,15 @@ class Packed:
         self.in_place = "reading" in index
         self.shards: Sequence[AnyShard]
         try:
+            self.gallery = Gallery(folder, **index["images"]) if index.get("images") else None
+            self.skipped_images: int = index.get("skipped_images", 0)
             if self.in_place:
                 reading = Reading(folder, **index["reading"])
                 self.shards = [InPlaceShard(reading, **entry) for entry in index["shards"]]
             else:
                 self.shards = [Shard(folder, **entry) for entry in index["shards"]]
+                for shard in self.shards:
+                    shard.gallery = self.gallery
             self.tokenizer = {key: index["tokenizer"][key] for key in ("name", "vocabulary", "chat_template")}
             self.documents: dict[str, int] = index["documents"] if names is None else {}
             self.notes: list[str] = index["notes"]
@@ -97,7 +103,15 @@ class Packed:
 
         shards = self.shards if every else self.shards[:: math.ceil(len(self.shards) / SHARDS_CHECKED_EARLY)]
         sizes = {location: size for shard in shards for location, size in shard.file_sizes().items()}
+        if self.gallery:
+            sizes[self.gallery.copies] = self.gallery.bytes
+            for location in self.gallery.witnesses:
+                storage.existing(location)
         each(check, list(sizes.items()), remote=any(map(storage.is_remote, sizes)))
+
+    def check_imaging(self, imaging: Imaging | None) -> None:
+        if self.gallery:
+            self.gallery.check_imaging(imaging)
 
     def check_tokenizer(self, tokenizer: Any) -> None:
         theirs = self.tokenizer
@@ -111,11 +125,15 @@ class Packed:
 
     def summary(self) -> list[str]:
         lines = [f"tokenizer: {self.tokenizer['name']} (vocabulary {self.tokenizer['vocabulary'][:12]})"]
+        if self.gallery:
+            imaging = self.gallery.imaging
+            lines.append(f"images: for {imaging.kind}, at most {imaging.settings['max_pixels']:,} pixels")
         for group in sorted({(shard.split, shard.kind) for shard in self.shards}, reverse=True):
             shards = [shard for shard in self.shards if (shard.split, shard.kind) == group]
             counts = {
                 "tokens": sum(shard.tokens for shard in shards),
                 "documents": self.documents.get("-".join(group)),
+                "images": sum(shard.images for shard in shards),
                 "files" if self.in_place else "shards": len({shard.location for shard in shards}),
             }
             shown = ", ".join(f"{name} {count:,}" for name, count in counts.items() if count)

@@ -10,7 +10,9 @@ from tqdm import tqdm
 
 from dsprune.data.documents import Tokens
 from dsprune.data.encoding import Encoder
+from dsprune.data.gallery import GalleryWriter
 from dsprune.data.holdout import Holdout
+from dsprune.data.imaging import Imaging
 from dsprune.data.in_place import TOKENIZER
 from dsprune.data.packed import Packed, identity, write_index
 from dsprune.data.readers import read_files
@@ -31,12 +33,13 @@ def pack(
     field: str | None = None,
     workers: int | None = None,
     trust_ids: bool = False,
+    imaging: Imaging | None = None,
 ) -> str:
     """Tokenize raw files into the new folder `out`, and return a short report."""
     found = find_raw(sources)
     folder = out.resolve()  # `out` may be the working directory, which is about to be replaced
     with new_folder(out) as partial:
-        write_packed(found, tokenizer, partial, field=field, workers=workers, trust_ids=trust_ids)
+        write_packed(found, tokenizer, partial, field=field, workers=workers, trust_ids=trust_ids, imaging=imaging)
     return "\n".join([f"packed into {out}", *Packed(str(folder)).summary()])
 
 
@@ -72,10 +75,13 @@ def write_packed(
     workers: int | None = None,
     limit: int | None = None,
     trust_ids: bool = False,
+    imaging: Imaging | None = None,
 ) -> None:
-    encoder, notes = Encoder(tokenizer), list(found.notes)
-    holdouts = {kind: Holdout() for kind in KINDS}
+    encoder, notes = Encoder(tokenizer, imaging), list(found.notes)
+    # By kind and by whether there are images, so that the held-out part has some of each.
+    holdouts = {group: Holdout() for group in (("text", False), ("chat", False), ("chat", True))}
     with ExitStack() as stack:
+        gallery = stack.enter_context(closing(GalleryWriter(folder)))
         series = {
             (split, kind): stack.enter_context(closing(Series(folder, split, kind, encoder.dtype)))
             for split in ("train", "held-out")
@@ -86,19 +92,33 @@ def write_packed(
         )
         raw = read_files(found.files, field, notes, limit, judge=None if trust_ids else encoder)
         for document in encoder.encode_all(raw, notes, workers):
-            series["train", document.kind].extend(holdouts[document.kind].add(document))
+            holdout = holdouts[document.kind, bool(document.images)]
+            series["train", document.kind].extend(holdout.add(gallery.add(document) if document.images else document))
             progress.update(len(document.ids))
-        for kind, holdout in holdouts.items():
+        for (kind, _), holdout in holdouts.items():
             training, held_out = holdout.finish()
             series["train", kind].extend(training)
             series["held-out", kind].extend(map(encoder.ended, held_out))  # passages of one file are not neighbours
         shards = [shard for one in series.values() for shard in one.finish()]
+        images = gallery.finish(encoder.illustrator, notes)
     if not any(shard.split == "held-out" for shard in shards):
         cause = "too little data to keep a part aside" if shards else "no conversation has an assistant's response"
+        if skipped := encoder.tally.notes():
+            cause = f"too little data is left: {skipped[0]}"
+        elif images:
+            cause += ". Conversations about one image stay together"
         raise UserError(f"{found.title}: {cause}")
     tokenizer.save_pretrained((folder / TOKENIZER).parent)
     documents = {"-".join(group): one.documents for group, one in series.items()}
-    write_index(folder, shards, tokenizer=identity(tokenizer, encoder.used_template), documents=documents, notes=notes)
+    write_index(
+        folder,
+        shards,
+        tokenizer=identity(tokenizer, encoder.used_template),
+        documents=documents,
+        notes=notes,
+        images=images,
+        skipped_images=len(encoder.tally.names),
+    )
 
 
 class Series:

@@ -1,11 +1,13 @@
 """Parquet files, of which only the columns that make a document are read."""
 
 from collections.abc import Iterator
+from posixpath import dirname
 from typing import Any
 
 import pyarrow as pa
 import pyarrow.parquet as pq
 
+from dsprune.data.attachments import IMAGE_FIELDS, Beside
 from dsprune.data.documents import SIDE_FIELDS, Document, from_record, main_fields
 
 ROWS_AT_ONCE = 256
@@ -18,6 +20,8 @@ class Table:
         self.file = pq.ParquetFile(stream, buffer_size=BUFFER_BYTES, pre_buffer=False, page_checksum_verification=True)
         names = self.file.schema_arrow.names
         wanted = {*main_fields(names, field, name), *SIDE_FIELDS}
+        if not field or pa.types.is_nested(self.file.schema_arrow.field(field).type):  # else it is text alone
+            wanted.update(IMAGE_FIELDS)
         self.columns = [column for column in names if column in wanted]
         self.group_rows = [self.file.metadata.row_group(group).num_rows for group in range(self.file.num_row_groups)]
 
@@ -33,9 +37,9 @@ class Table:
 
 
 def documents_in(batch: pa.RecordBatch, field: str | None, name: str, rows_before: int) -> Iterator[Document]:
-    names = batch.schema.names
+    names, beside = batch.schema.names, Beside(dirname(name))
     for number, values in enumerate(zip(*map(_values, batch.columns), strict=True), rows_before + 1):
-        yield from_record(dict(zip(names, values, strict=True)), field, f"{name}, row {number}")
+        yield from_record(dict(zip(names, values, strict=True)), field, f"{name}, row {number}", beside)
 
 
 def _values(column: pa.Array) -> Any:

@@ -14,6 +14,7 @@ from dsprune import files
 from dsprune.data import storage
 from dsprune.data.corpus import MANIFEST, Corpus
 from dsprune.data.documents import CHARACTERS_PER_TOKEN, Tokens, is_conversation
+from dsprune.data.imaging import Imaging
 from dsprune.data.indexing import spans_of, write_in_place
 from dsprune.data.journal import JOURNAL
 from dsprune.data.layouts import layout_of
@@ -38,6 +39,7 @@ def prepare(
     field: str | None,
     tokens: int,
     weights: Sequence[float] | None = None,
+    imaging: Imaging | None = None,
 ) -> None:
     """Leave in `folder` what Corpus needs for a run of `tokens` tokens, or check what is there already.
 
@@ -49,11 +51,11 @@ def prepare(
         if corpus.shares != shares:
             raise UserError(f"the data in {folder} was prepared with other --data-weights")
         for packed in corpus.parts:
-            _checked(packed, tokenizer)
+            _checked(packed, tokenizer, imaging)
         return
     groups = [sources] if weights is None else [[source] for source in sources]
     found = [find(group) for group in groups]
-    given = [[_checked(Packed(*part), tokenizer) for part in each.packed.items()] for each in found]
+    given = [[_checked(Packed(*part), tokenizer, imaging) for part in each.packed.items()] for each in found]
     _check_distinct(found, given)
     listed = []
     try:
@@ -61,7 +63,7 @@ def prepare(
             for number, (group, share, each, ready) in enumerate(zip(groups, shares, found, given, strict=True)):
                 limit = max(math.ceil(BUDGETS_READ * tokens * share), MIN_TOKENS_READ)
                 parts = [_listed(packed, packed.folder, each.packed[packed.folder]) for packed in ready]
-                for own in _write_own(each, tokenizer, partial, number, field, limit):
+                for own in _write_own(each, tokenizer, partial, number, field, limit, imaging):
                     parts.append(_listed(Packed(str(own)), own.name, None))
                 listed.append({"name": " ".join(group), "share": str(share), "parts": parts})
             used = {partial / part["path"] for source in listed for part in source["parts"]}  # type: ignore[index]
@@ -89,7 +91,8 @@ def shares_of(weights: Sequence[float] | None, sources: int) -> list[Fraction]:
     return [weight / sum(exact) for weight in exact]
 
 
-def _checked(packed: Packed, tokenizer: Any) -> Packed:
+def _checked(packed: Packed, tokenizer: Any, imaging: Imaging | None) -> Packed:
+    packed.check_imaging(imaging)
     packed.check_tokenizer(tokenizer)
     packed.check_files()
     return packed
@@ -112,7 +115,9 @@ def _listed(packed: Packed, path: str, names: list[str] | None) -> dict[str, Any
     return {"path": path, "shards": names, "fingerprint": fingerprint(packed.shards)}
 
 
-def _write_own(found: Sources, tokenizer: Any, folder: Path, number: int, field: str | None, limit: int) -> list[Path]:
+def _write_own(
+    found: Sources, tokenizer: Any, folder: Path, number: int, field: str | None, limit: int, imaging: Imaging | None
+) -> list[Path]:
     kept = _kept_in_place(found.files, field, limit)
     written = []
     if indexed := [file for file in found.files if file in kept]:
@@ -125,7 +130,12 @@ def _write_own(found: Sources, tokenizer: Any, folder: Path, number: int, field:
         files.remove(written[-1])
         written[-1].mkdir()
         write_packed(
-            Sources(copied, notes=[] if kept else found.notes), tokenizer, written[-1], field=field, limit=limit
+            Sources(copied, notes=[] if kept else found.notes),
+            tokenizer,
+            written[-1],
+            field=field,
+            limit=limit,
+            imaging=imaging,
         )
     return written
 

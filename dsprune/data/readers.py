@@ -5,6 +5,7 @@ import itertools
 from collections.abc import Generator, Iterator, Sequence
 from contextlib import closing
 from dataclasses import replace
+from posixpath import dirname
 from typing import Any
 
 import numpy as np
@@ -12,14 +13,18 @@ import orjson
 import pyarrow as pa
 
 from dsprune.data import formats, megatron, parquet, storage, tars
+from dsprune.data.attachments import Beside
 from dsprune.data.documents import (
+    CONVERSATION_FIELDS,
     SIDE_FIELDS,
     Document,
     Text,
     Tokens,
+    captioned,
     estimated_tokens,
     from_record,
     is_empty,
+    is_message,
     main_fields,
 )
 from dsprune.data.encoding import TextEncoder
@@ -32,6 +37,7 @@ PASSAGE_CHARACTERS = 4096
 PASSAGE_TOKENS = 1024
 MAX_LINE_CHARACTERS = 2**24
 USUAL_COMPRESSION = 3
+USUAL_IMAGE_TOKENS = 128
 
 Source = File | bytes
 
@@ -65,7 +71,7 @@ def read_files(
                 if allowance <= 0:
                     whole = False
                     break
-                allowance -= estimated_tokens(document)
+                allowance -= estimated_tokens(document, USUAL_IMAGE_TOKENS)
                 yield document
         if not found:
             raise UserError(f"{file.location}: the file holds no text")
@@ -75,9 +81,10 @@ def read_files(
         notes.append(f"only about {limit:,} tokens of the data were read, from the start of each file")
 
 
-def read(source: Source, name: str, field: str | None) -> Generator[Document]:
+def read(source: Source, name: str, field: str | None, beside: Beside | None = None) -> Generator[Document]:
     """The documents in a file, or in a tar member's bytes."""
     kind, compression = format_of(name)
+    in_tar, beside = beside is not None, beside or Beside(dirname(name))
     with named_errors(name):
         if kind == "megatron" and isinstance(source, File):
             yield from megatron.Dataset(source).documents()
@@ -92,12 +99,13 @@ def read(source: Source, name: str, field: str | None) -> Generator[Document]:
             raw = pa.input_stream(content, compression)
             with io.BufferedReader(raw, 2**16) as stream:
                 if kind == "tar":
-                    for sample in tars.samples(stream, name):
-                        yield from read_sample(sample, field)
+                    for sample in tars.samples(stream, name, "" if compression else storage.absolute(name)):
+                        yield from read_sample(sample, field, beside.folder)
                 elif kind == "text":
                     yield from read_text(decoded(stream), name)
                 else:
-                    yield from read_json(decoded(stream), name, field, may_span_lines=kind == "json")
+                    for record, where in read_json(decoded(stream), name, kind == "json", in_tar):
+                        yield from_record(record, field, where, beside)
 
 
 def decoded(stream: io.BufferedReader) -> io.TextIOWrapper:
@@ -124,8 +132,8 @@ def read_text(stream: io.TextIOWrapper, name: str) -> Iterator[Text]:
         pending, opens = pending[cut:], False
 
 
-def read_json(stream: io.TextIOWrapper, name: str, field: str | None, may_span_lines: bool) -> Iterator[Document]:
-    """One object a line. A .json file may also be one array or one object."""
+def read_json(stream: io.TextIOWrapper, name: str, may_span_lines: bool, in_tar: bool) -> Iterator[tuple[Any, str]]:
+    """Records and their places: one a line. A .json file may also be one array or one object."""
     for number, line in enumerate(iter(lambda: stream.readline(MAX_LINE_CHARACTERS), ""), 1):
         content = line.lstrip("\ufeff").strip()
         if not content:
@@ -135,15 +143,17 @@ def read_json(stream: io.TextIOWrapper, name: str, field: str | None, may_span_l
             if stream.read(1):
                 raise UserError(f"{name}: a JSON array is limited to {formats.MAX_WHOLE_BYTES:,} characters. Use JSONL")
             whole = parse(line + rest, name, number)
+            if in_tar and isinstance(whole, list) and whole and all(map(is_message, whole)):
+                whole = {"messages": whole}
             for place, record in enumerate(whole if isinstance(whole, list) else [whole], 1):
-                yield from_record(record, field, f"{name}, record {place}")
+                yield record, f"{name}, record {place}"
             return
         may_span_lines = False
         if content.startswith("["):
             raise UserError(f"{name}, line {number}: expected an object. A file of one JSON array must be named .json")
         if len(line) == MAX_LINE_CHARACTERS:
             raise UserError(f"{name}, line {number}: a line is limited to {MAX_LINE_CHARACTERS:,} characters")
-        yield from_record(parse(content, name, number), field, f"{name}, line {number}")
+        yield parse(content, name, number), f"{name}, line {number}"
 
 
 def parse(content: str, name: str, first_line: int) -> Any:
@@ -187,9 +197,9 @@ def read_arrays(arrays: dict[str, np.ndarray], field: str | None, name: str) -> 
             yield document
 
 
-def read_sample(found: tars.Sample, field: str | None) -> Iterator[Document]:
+def read_sample(found: tars.Sample, field: str | None, folder: str = "") -> Iterator[Document]:
     """What `field` names, else a sample's text, else its tokens, else its records: JSON beside them is metadata."""
-    sample, name = found.members, found.name
+    sample, name, beside = found.members, found.name, Beside(folder, found.images)
     arrays = {
         extension[:-4] or "tokens": load_array(data, f"{name}.{extension}")
         for extension, data in sample.items()
@@ -199,9 +209,31 @@ def read_sample(found: tars.Sample, field: str | None) -> Iterator[Document]:
     records = [extension for extension in sample if format_of(f"{name}.{extension}")[0] not in ("npy", "text")]
     if found.pickles and not (arrays or texts or (field and records)):
         raise UserError(f"{name}.{found.pickles[0]}: pickles are never loaded. Store token ids as .npy")
-    if field in arrays or (arrays and not texts and not (field and records)):
+    if found.images and not field and (texts or not records):
+        yield from read_pictured(found, texts, records, beside)
+        return
+    if field in arrays or (arrays and not texts and not (records and (field or found.images))):
         yield from read_arrays(arrays, field, name)
         return
     named = [extension for extension in texts if field in (extension, extension.partition(".")[0])]
     for extension in named or (records if field and records else texts or records):
-        yield from read(sample[extension], f"{name}.{extension}", field)
+        yield from read(sample[extension], f"{name}.{extension}", field, beside)
+
+
+def read_pictured(found: tars.Sample, texts: list[str], records: list[str], beside: Beside) -> Iterator[Document]:
+    """The conversations in a sample's JSON, else its texts as captions."""
+    documents = []
+    for extension in (each for each in records if format_of(f"{found.name}.{each}") == ("json", None)):
+        name = f"{found.name}.{extension}"
+        with named_errors(name):
+            entries = read_json(decoded(io.BufferedReader(io.BytesIO(found.members[extension]))), name, True, True)
+            documents += [
+                from_record(record, None, where, beside)
+                for record, where in entries
+                if isinstance(record, dict) and any(record.get(key) for key in CONVERSATION_FIELDS)
+            ]
+    for extension in () if documents else texts:
+        name = f"{found.name}.{extension}"
+        caption = "".join(part.text for part in read(found.members[extension], name, None) if isinstance(part, Text))
+        documents.append(captioned(caption, {}, name, beside))
+    yield from documents or [Text("")]

@@ -3,11 +3,13 @@
 from bisect import bisect_right
 from collections.abc import Iterator, Sequence
 from itertools import accumulate
+from typing import NamedTuple
 
 import numpy as np
 
 from dsprune.data.cache import Cache
 from dsprune.data.in_place import AnyShard
+from dsprune.data.pictures import Picture
 from dsprune.data.shards import SAMPLE_TOKENS, Shard
 from dsprune.errors import UserError
 
@@ -39,39 +41,60 @@ class TextRows:
         return np.concatenate(pieces) if len(pieces) > 1 else pieces[0]
 
 
-class ChatRows:
-    """Whole conversations, fitted into rows with little padding."""
+class Fitted(NamedTuple):
+    """As much of a conversation as a row holds."""
 
-    def __init__(self, shards: Sequence[Shard], seq_len: int) -> None:
+    ids: np.ndarray
+    responses: np.ndarray
+    image_mask: np.ndarray | bool
+    pictures: list[Picture]
+
+
+class ChatRows:
+    """Whole conversations, fitted into rows with little padding. Those with an image in `barred` are left out."""
+
+    def __init__(self, shards: Sequence[Shard], seq_len: int, barred: Sequence[int] = ()) -> None:
         self.shards, self.seq_len = shards, seq_len
         self.starts = [0, *accumulate(shard.samples for shard in shards)]
         self.total = self.starts[-1]
         if self.total > MAX_CONVERSATIONS:
             raise UserError(f"the data has {self.total:,} conversations, and the limit is {MAX_CONVERSATIONS:,}")
-        lengths = np.zeros(self.total, np.int32)
-        self.truncated = 0
+        lengths, digests = np.zeros(self.total, np.int32), np.array(barred, np.uint64)
+        self.truncated = self.barred = 0
         for shard, start in zip(shards, self.starts, strict=False):
-            entries = shard.entries()
-            answered = entries["prompt"] < seq_len
-            lengths[start : start + shard.samples] = np.minimum(entries["tokens"], seq_len) * answered
+            entries, spans = shard.entries(), shard.spans()
+            answered, kept = entries["prompt"] < seq_len, np.minimum(entries["tokens"], seq_len)
+            split = spans[(spans["start"] < seq_len) & (spans["stop"] > seq_len)]
+            kept[split["sample"]] = split["start"]
+            unwanted = np.unique(spans["sample"][np.isin(spans["digest"], digests)])
+            answered[unwanted], self.barred = False, self.barred + len(unwanted)
+            lengths[start : start + shard.samples] = kept * answered
             self.truncated += int((answered & (entries["tokens"] > seq_len)).sum())
         counts = np.bincount(lengths, minlength=1)
-        self.dropped = int(counts[0])
+        self.dropped = int(counts[0]) - self.barred
         self.tokens = int(lengths.sum(dtype=np.int64))
         self.by_length = np.argsort(lengths, kind="stable")
         self.patterns = list(patterns(counts.tolist(), seq_len))
         self.first_rows = [0, *accumulate(repeats for repeats, _ in self.patterns)]
         self.count = self.first_rows[-1]
 
-    def row(self, number: int) -> Iterator[tuple[np.ndarray, np.ndarray]]:
-        """The ids and the response mask of each conversation in a row."""
+    def row(self, number: int) -> Iterator[Fitted]:
         pattern = bisect_right(self.first_rows, number) - 1
         for first in self.patterns[pattern][1]:
             conversation = int(self.by_length[first + number - self.first_rows[pattern]])
             shard = bisect_right(self.starts, conversation) - 1
-            sample = self.shards[shard].sample(conversation - self.starts[shard])
-            assert sample.mask is not None
-            yield sample.ids[: self.seq_len], sample.mask[: self.seq_len]
+            yield self.fitted(self.shards[shard], conversation - self.starts[shard])
+
+    def fitted(self, shard: Shard, number: int) -> Fitted:
+        """A conversation that is too long stops before the first image that does not fit."""
+        sample = shard.sample(number)
+        assert sample.mask is not None
+        stop = min([self.seq_len, *(image.start for image in sample.images if image.stop > self.seq_len)])
+        ids, responses = sample.ids[:stop], sample.mask[:stop]
+        if not (sample.images and shard.gallery):
+            return Fitted(ids, responses, False, [])
+        pictures = [shard.gallery.picture(image) for image in sample.images if image.stop <= stop]
+        return Fitted(ids, responses, ids == shard.gallery.token, pictures)
 
 
 def patterns(counts: list[int], seq_len: int) -> Iterator[tuple[int, list[int]]]:

@@ -11,7 +11,7 @@ from braceexpand import braceexpand
 
 from dsprune.data import megatron, storage
 from dsprune.data.background import each
-from dsprune.data.formats import KNOWN, format_of
+from dsprune.data.formats import KNOWN, format_of, is_image
 from dsprune.data.packed import Packed, is_packed
 from dsprune.data.storage import File
 from dsprune.errors import UserError, blaming
@@ -111,7 +111,9 @@ def contents(folder: File, notes: list[str]) -> list[File]:
 
     if not (known := list(walk(folder))):
         raise UserError(f"{folder.location}: the folder has no data files ({KNOWN})")
-    if unknown:
+    if images := sum(is_image(file.name) for file in unknown):
+        notes.append(f"{folder.location} has {images:,} image files, which are used only where a record names them")
+    if unknown := [file for file in unknown if not is_image(file.name)]:
         notes.append(f"files of unknown kinds were left out: {len(unknown):,}, such as {unknown[0].location}")
     return known
 

@@ -21,6 +21,7 @@ from dsprune.errors import Interrupted, UserError
 PAUSES = (0.5, 1, 2, 4, 8, 16, 32)  # seconds between the tries of a read
 LOCAL_BUFFER, REMOTE_BUFFER = 2**16, 2**22
 LASTING_ERRORS = (FileNotFoundError, PermissionError, IsADirectoryError, NotADirectoryError)
+LASTING_CODES = (errno.EINVAL, errno.ENAMETOOLONG, errno.ELOOP)
 # user:password@ (which may hold slashes), token@ (but not Azure's container@account), or a signed query.
 CREDENTIALS = re.compile(r"://[^/]*:(?!\d+/).*@|^(?!abfss?:|az:)[^/]*//[^/]*@|\?.*=")
 
@@ -131,7 +132,7 @@ def retried(location: str, attempt: Callable[[], T]) -> T:
         except UserError:
             raise
         except Exception as error:  # each store's library has its own classes
-            lasting = isinstance(error, LASTING_ERRORS) or getattr(error, "errno", None) == errno.EINVAL
+            lasting = isinstance(error, LASTING_ERRORS) or getattr(error, "errno", None) in LASTING_CODES
             cause = "no such file" if isinstance(error, FileNotFoundError) else str(error) or type(error).__name__
             if lasting or (pause := next(pauses, None)) is None:
                 raise (Unreadable if lasting else Outage)(f"cannot read {location}: {cause}") from error

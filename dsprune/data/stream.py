@@ -50,7 +50,9 @@ class Batch:
 
     def decoded(self) -> "Batch":
         """The same rows, with the pixels of their pictures in memory."""
-        return replace(self, pictures=tuple(tuple(picture.decoded() for picture in row) for row in self.pictures))
+        # Reading and Pillow both release the GIL.
+        done = iter(each(Picture.decoded, [picture for row in self.pictures for picture in row], remote=True))
+        return replace(self, pictures=tuple(tuple(next(done) for _ in row) for row in self.pictures))
 
     def __len__(self) -> int:
         return len(self.lengths)
@@ -59,7 +61,15 @@ class Batch:
 class Stream:
     """Each epoch is a new order of all rows. Where tokens come in large blocks, it stays in a few blocks at a time."""
 
-    def __init__(self, shards: Sequence[AnyShard], seq_len: int, seed: int, *, memory: int = CACHE_BYTES) -> None:
+    def __init__(
+        self,
+        shards: Sequence[AnyShard],
+        seq_len: int,
+        seed: int,
+        *,
+        memory: int = CACHE_BYTES,
+        barred: Sequence[int] = (),
+    ) -> None:
         if seq_len < 2:
             raise UserError(f"--seq-len must be at least 2, not {seq_len}")
         self.seq_len, self.seed = seq_len, seed
@@ -70,13 +80,18 @@ class Stream:
         self.run = usual // seq_len
         cache = Cache(3 * largest * self.runs_at_once)  # a run may reach into a block at each end
         self.text = TextRows([shard for shard in shards if shard.kind == "text"], seq_len, cache)
-        self.chat = ChatRows([shard for shard in shards if isinstance(shard, Shard) and shard.kind == "chat"], seq_len)
+        chats = [shard for shard in shards if isinstance(shard, Shard) and shard.kind == "chat"]
+        self.chat = ChatRows(chats, seq_len, barred)
         self.rows_per_epoch = self.text.count + self.chat.count
         self.tokens_per_epoch = self.text.tokens + self.chat.tokens
+        if not self.rows_per_epoch and not self.chat.dropped:
+            raise UserError("every training conversation shares an image with a held-out one, so none is left")
         if not self.rows_per_epoch:
             raise UserError(
                 f"no {'training' if shards[0].split == 'train' else 'held-out'} conversation reaches a response "
                 f"within its first {seq_len:,} tokens. Raise --seq-len"
+                + ", or lower the cap on an image's pixels"
+                * any(shard.images for shard in shards)
             )
         self.notes: list[str] = []
         if self.runs_at_once < FEW_RUNS and self.rows_per_epoch > self.run * self.runs_at_once:
@@ -90,6 +105,8 @@ class Stream:
         ):
             if count:
                 self.notes.append(f"{count:,} of {self.chat.total:,} conversations are {fate} (--seq-len)")
+        if self.chat.barred:
+            self.notes.append(f"conversations that share a held-out image are left out: {self.chat.barred:,}")
 
     def tokens_in(self, rows: int) -> float:
         """On average, without padding."""
@@ -101,6 +118,8 @@ class Stream:
         ids, labels = np.zeros(shape, np.int64), np.full(shape, IGNORED, np.int64)
         positions = np.tile(np.arange(self.seq_len, dtype=np.int64), (len(rows), 1))
         lengths = np.zeros(len(rows), np.int64)
+        image_mask = np.zeros(shape, bool)
+        pictures: list[tuple[Picture, ...]] = [()] * len(rows)
         epochs = {epoch: self._keys(epoch) for epoch in {row // self.rows_per_epoch for row in rows}}
 
         def fill(task: tuple[int, int, int]) -> None:
@@ -111,9 +130,10 @@ class Stream:
                 ids[at, :stop], labels[at, :stop] = window[:-1], window[1:]
             else:
                 stop = 0
-                for tokens, responses in self.chat.row(number - self.text.count):
+                for tokens, responses, seen, shown in self.chat.row(number - self.text.count):
                     start, stop = stop, stop + len(tokens)
-                    ids[at, start:stop] = tokens
+                    ids[at, start:stop], image_mask[at, start:stop] = tokens, seen
+                    pictures[at] += tuple(shown)
                     np.copyto(labels[at, start : stop - 1], tokens[1:], where=responses[1:])
                     positions[at, start:] = np.arange(self.seq_len - start)
             lengths[at] = stop
@@ -124,7 +144,8 @@ class Stream:
             order, turn = epochs[epoch]
             tasks.append((turn, self._number(place, order), at))
         each(fill, sorted(tasks), remote=self.remote)  # rows of one block come together
-        return Batch(*map(torch.from_numpy, (ids, positions, labels != IGNORED, labels, lengths)))  # type: ignore[arg-type]
+        arrays = zip(TENSORS, (ids, positions, labels != IGNORED, labels, lengths, image_mask), strict=True)
+        return Batch(**{name: torch.from_numpy(array) for name, array in arrays}, pictures=tuple(pictures))
 
     def _keys(self, epoch: int) -> tuple[int, int]:
         """Later epochs cut the text at other places, so the part-window that is left over changes too."""

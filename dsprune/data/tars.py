@@ -8,9 +8,11 @@ from pathlib import PurePosixPath
 from typing import Any
 
 from dsprune.data import formats
+from dsprune.data.attachments import Image
 from dsprune.errors import UserError
 
 PICKLES = (".pth", ".pt", ".pkl", ".pickle", ".pyd")
+NAMES_KEPT = 2**18
 END = bytes(2 * tarfile.BLOCKSIZE)
 
 
@@ -20,6 +22,7 @@ class Sample:
     start: int  # the bytes from start to stop, with END after them, are a tar of this sample
     stop: int = 0
     members: dict[str, bytes] = field(default_factory=dict)  # by extension, of the kinds that can be read
+    images: dict[str, Image] = field(default_factory=dict)  # by extension
     pickles: list[str] = field(default_factory=list)
 
 
@@ -36,13 +39,26 @@ class StrictHeader(tarfile.TarInfo):
             raise tarfile.ReadError(str(error)) from error
 
 
-def samples(stream: io.BufferedIOBase, name: str) -> Iterator[Sample]:
+def samples(stream: io.BufferedIOBase, name: str, location: str = "") -> Iterator[Sample]:
+    """`location` is that of the file, if its members can be read from there by their offsets."""
+    pictured: dict[str, bool] = {}
+    for sample in neighbours(stream, name, location):
+        # Read apart, a caption would pass for text and its image would be lost.
+        if sample.name in pictured and pictured[sample.name] != bool(sample.images):
+            raise UserError(f"{sample.name}: its image and its text are not neighbours. Make the tar with --sort=name")
+        if len(pictured) < NAMES_KEPT:
+            pictured[sample.name] = bool(sample.images)
+        yield sample
+
+
+def neighbours(stream: io.BufferedIOBase, name: str, location: str) -> Iterator[Sample]:
     sample = None
     with tarfile.open(fileobj=stream, mode="r|", tarinfo=StrictHeader) as archive:
         while member := archive.next():
             archive.members.clear()  # type: ignore[attr-defined]
             path = PurePosixPath(member.name)
-            readable = formats.format_of(path.name)[0] not in (None, "tar", "megatron")
+            is_image = formats.is_image(path.name)
+            readable = is_image or formats.format_of(path.name)[0] not in (None, "tar", "megatron")
             if not member.isfile() or path.name.startswith(".") or not (readable or path.suffix in PICKLES):
                 continue
             key, _, extension = path.name.partition(".")
@@ -55,6 +71,10 @@ def samples(stream: io.BufferedIOBase, name: str) -> Iterator[Sample]:
                 sample.pickles.append(extension)
             elif member.size > (limit := formats.MAX_WHOLE_BYTES):
                 raise UserError(f"{name}/{path}: a member is limited to {limit:,} bytes. Unpack the tar")
+            elif is_image:
+                content = archive.extractfile(member).read()  # type: ignore[union-attr]
+                place = "" if member.issparse() else location
+                sample.images[extension] = Image(f"{name}/{path}", place, member.offset_data, content)
             else:
                 sample.members[extension] = archive.extractfile(member).read()  # type: ignore[union-attr]
     if sample:

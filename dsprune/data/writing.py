@@ -57,10 +57,9 @@ class Writer:
     def _row(self, part: Part, place: int) -> "Row":
         rng = Random(keyed("own text", self.own.seed, part.name, place))
         text, asks = opener(part.kinds[place], bool(self.script), self.words, rng)
-        ids = self.encoder.ids(text)
         if self.script and asks:
-            return Dialogue(self.script, ids, rng)
-        return Row([(token, True) for token in self.encoder.bos + ids], rng)
+            return Dialogue(self.script, self.encoder.ids(self.script.space + text), rng)
+        return Row([(token, True) for token in self.encoder.bos + self.encoder.ids(text)], rng)
 
 
 class Row:
@@ -82,8 +81,14 @@ class Script:
 
     def __init__(self, encoder: Encoder, length: int) -> None:
         template = encoder.template
-        opening, to_response = map(encoder.ids, template.around("user"))
+        before, after = template.around("user")
         between = template.around("user", "assistant", "user")[2]
+        # The space after "User:" belongs to the first word's token, unless the tokenizer puts one there itself.
+        bare = before.rstrip(" ")
+        joins = encoder.ids(bare) + encoder.ids(" a") == encoder.ids(f"{bare} a")
+        self.space = " " if before == f"{bare} " and joins else ""
+        opening, to_response = encoder.ids(before.removesuffix(self.space)), encoder.ids(after)
+        between = between.removesuffix(self.space)
         closing = template.closing if between.startswith(template.closing) else ""
         self.opening = encoder.missing_bos(opening) + opening or [encoder.end_of_text]
         self.to_response = [(token, False) for token in to_response]

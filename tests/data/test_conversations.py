@@ -58,7 +58,7 @@ CASES = {
         "{% for m in messages %}{{ '[INST] ' + m.content + ' [/INST]' if m.role == 'user' "
         "else ' ' + m.content + ' </s>' }}{% endfor %}",
         turns("a", "b", "c", "d"),
-        "[INST] a [/INST] ⟦b </s>⟧[INST] c [/INST] ⟦d </s>⟧",
+        "[INST] a [/INST]⟦ b </s>⟧[INST] c [/INST]⟦ d </s>⟧",
     ),
     "no special tokens": (
         "{% for m in messages %}{{ m.role }}: {{ m.content }}\n\n{% endfor %}",

@@ -94,8 +94,8 @@ def test_a_flipped_bit_is_named_when_it_is_read(tmp_path, packed):
 
 def test_a_later_format_is_refused(packed):
     index = packed / "dsprune-index.json"
-    index.write_text(json.dumps(json.loads(index.read_text()) | {"version": 2}))
-    with pytest.raises(UserError, match="format version 2"):
+    index.write_text(json.dumps(json.loads(index.read_text()) | {"version": 3}))
+    with pytest.raises(UserError, match="format version 3"):
         check_sources([str(packed)])
 
 

@@ -51,7 +51,7 @@ FORMS = {
     "ids.parquet": parquet(input_ids=IDS),
     "ended-ids.jsonl": jsonl({"input_ids": [*ids, 1], "labels": [*ids, 1]} for ids in IDS),
     "padded-ids.jsonl": jsonl({"input_ids": [7, *ids], "attention_mask": [0] + [1] * len(ids)} for ids in IDS),
-    "text.tar": samples(txt=lambda at: LINES[at].encode(), json=lambda at: b'{"url": "x"}', jpg=lambda at: b"\xff"),
+    "text.tar": samples(txt=lambda at: LINES[at].encode(), json=lambda at: b'{"url": "x"}', cls=lambda at: b"7"),
     "json.tar.gz": gzip.compress(samples(json=lambda at: texts([LINES[at]]))),
     "tokens.tar": samples(npy=lambda at: npy(IDS[at]), pkl=lambda at: b"never read"),
     "files.tar.zst": zstd(tar({"a.jsonl.gz": gzip.compress(texts(LINES[:9])), "b.parquet": parquet(text=LINES[9:])})),
@@ -172,7 +172,7 @@ BAD = {
     "keys.jsonl": (jsonl([{"messages": [{"role": "user", "body": "a"}]}]), "with a value are .*'body'"),
     "null.jsonl": (jsonl([{"messages": turns("a", None)}]), "message 2: expected 'role' and 'content'"),
     "array.jsonl": (FORMS["array.json"], "must be named .json"),
-    "image.jsonl": (jsonl([{"messages": turns([{"type": "image"}], "a")}]), "list of text parts"),
+    "video.jsonl": (jsonl([{"messages": turns([{"type": "video"}], "a")}]), "list of text parts"),
     "unanswered.jsonl": (jsonl([{"messages": turns("a")}]), "no conversation has an assistant's response"),
     "single.jsonl": (jsonl([{"messages": turns("a", "b")}]), "too little data"),
 }
