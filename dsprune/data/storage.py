@@ -20,7 +20,7 @@ from dsprune.errors import Interrupted, UserError
 
 PAUSES = (0.5, 1, 2, 4, 8, 16, 32)  # seconds between the tries of a read
 LOCAL_BUFFER, REMOTE_BUFFER = 2**16, 2**22
-LASTING_ERRORS = (FileNotFoundError, PermissionError, IsADirectoryError, NotADirectoryError)
+LASTING_ERRORS = (FileNotFoundError, PermissionError, IsADirectoryError, NotADirectoryError, UnicodeEncodeError)
 LASTING_CODES = (errno.EINVAL, errno.ENAMETOOLONG, errno.ELOOP)
 # user:password@ (which may hold slashes), token@ (but not Azure's container@account), or a signed query.
 CREDENTIALS = re.compile(r"://[^/]*:(?!\d+/).*@|^(?!abfss?:|az:)[^/]*//[^/]*@|\?.*=")

@@ -75,8 +75,8 @@ def in_every_layout(lines):
     }
 
 
-def use(*sources, run, tokenizer=CHAT, weights=None, tokens=100):
-    prepare(list(map(str, sources)), tokenizer, run, field=None, tokens=tokens, weights=weights)
+def use(*sources, run, tokenizer=CHAT, weights=None, tokens=100, imaging=None):
+    prepare(list(map(str, sources)), tokenizer, run, field=None, tokens=tokens, weights=weights, imaging=imaging)
     return Corpus(run)
 
 

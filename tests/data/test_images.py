@@ -484,3 +484,20 @@ def test_smolvlms_template_serves_text_and_own_writing(tmp_path, prepared, only_
         row.add(token)
     assert row.ids == ids + words.encode("User: b")
     assert words.decode(np.array(row.ids)[row.scored]) == " Yes<end_of_utterance>"
+
+
+def test_an_image_in_every_conversation_leaves_nothing_to_train_on(tmp_path, prepared):
+    write(tmp_path, {f"{at}.png": png(at) for at in range(20)})
+    one, pairs = ([{"images": ["0.png", f"{at * step}.png"], "text": f"{at}"} for at in range(20)] for step in (0, 1))
+    with pytest.raises(UserError, match="about one image stay together"):
+        prepared(*write(tmp_path, {"a.jsonl": jsonl(one)}))
+    with pytest.raises(UserError, match="shares an image with a held-out one"):
+        prepared(*write(tmp_path, {"a.jsonl": jsonl(pairs)})).stream(128, 0)
+
+
+def test_a_damaged_list_of_images_is_named(tmp_path, prepared):
+    corpus = prepared(write(tmp_path, FORMS["llava"])[0])
+    shard = tmp_path / "run/packed-0/train-chat-00000.tar"
+    shard.write_bytes(shard.read_bytes().replace(b'"grid":[2,2]', b'"grid":[2,3]'))
+    with pytest.raises(UserError, match=r"train-chat-00000.tar or its index is damaged"):
+        an_epoch(corpus)

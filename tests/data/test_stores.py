@@ -9,9 +9,9 @@ from fsspec.registry import known_implementations
 from moto.server import DomainDispatcherApplication, create_backend_app
 from werkzeug.serving import make_server
 
-from dsprune.data import absolute, check_sources, index, indexing, pack, storage
+from dsprune.data import Imaging, absolute, check_sources, gallery, index, indexing, pack, storage
 from dsprune.errors import UserError
-from tests import tiny
+from tests import tiny, tiny_vision
 from tests.data.helpers import TEXT, chats, corpus, epoch, in_every_layout, npy, texts, use, write
 
 LINES = tiny.sentences(200)
@@ -140,3 +140,26 @@ def test_a_missing_or_unknown_backend(monkeypatch):
     monkeypatch.setitem(known_implementations, "absent", {"class": "absent_backend.Store", "err": "Install it"})
     with pytest.raises(UserError, match=r"absent:// needs a package that is not installed\. Install it"):
         check_sources(["absent://b/a.tar"])
+
+
+def test_images_in_a_store_are_read_in_place_and_an_outage_is_not_a_bad_image(tmp_path, store, monkeypatch):
+    imaging = Imaging.of(tiny_vision.save("idefics3", tmp_path / "model"), None, 1)
+    options = {"tokenizer": tiny_vision.tokenizer("idefics3"), "imaging": imaging}
+    source = tiny_vision.conversations(tmp_path / "raw", 6)
+    files = {path.relative_to(source.parent): path.read_bytes() for path in source.parent.rglob("*.*")}
+    url = f"{store.put('pictures', files)}/{source.name}"
+    local = use(source, run=tmp_path / "local", **options).sample(128, 10**4)
+    monkeypatch.setattr(gallery, "MAX_COPIED_BYTES", 0)
+    remote = use(url, run=tmp_path / "remote", **options).sample(128, 10**4).decoded()
+    pixels = [[it.inputs()["pixel_values"].tolist() for row in rows.pictures for it in row] for rows in (local, remote)]
+    assert pixels[0] == pixels[1] != []
+    fetch = storage._fetch
+
+    def failing(location, offset, size):
+        if location.endswith(".png"):
+            raise ConnectionResetError
+        return fetch(location, offset, size)
+
+    monkeypatch.setattr(storage, "_fetch", failing)
+    with pytest.raises(storage.Outage):
+        use(url, run=tmp_path / "failing", **options)
