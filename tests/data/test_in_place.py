@@ -167,8 +167,8 @@ def test_an_index_is_for_one_version_and_one_tokenizer(tmp_path):
     with pytest.raises(UserError, match=r"a\.tar is in the data twice"):
         use(tmp_path / "index", tmp_path / "in", run=tmp_path / "other")
     listing = tmp_path / "index/dsprune-index.json"
-    listing.write_text(json.dumps(json.loads(listing.read_text()) | {"version": 2}))
-    with pytest.raises(UserError, match="format version 2"):
+    listing.write_text(json.dumps(json.loads(listing.read_text()) | {"version": 3}))
+    with pytest.raises(UserError, match="format version 3"):
         check_sources([str(tmp_path / "index")])
 
 
