@@ -62,7 +62,7 @@ class _Parser(argparse.ArgumentParser):
 
 
 def _parser() -> argparse.ArgumentParser:
-    parser = _Parser(prog="dsprune", description="Make a language model smaller by removing whole heads and channels.")
+    parser = _Parser(prog="dsprune", description="Make a language or vision-language model smaller.")
     commands = parser.add_subparsers(required=True, metavar="COMMAND")
 
     prune = commands.add_parser("prune", help="prune a model; the same command again resumes")
@@ -105,6 +105,10 @@ def _parser() -> argparse.ArgumentParser:
         command.add_argument("--trust-ids", action="store_true", help="Do not test for another tokenizer's ids.")
     inspect = data.add_parser("inspect", help="show what is in files or shards, with the loss mask")
     inspect.add_argument("--samples", type=_count, default=3)
+    for command in pack, inspect:
+        command.add_argument("--max-pixels", type=_count, help=fields["images.max_pixels"].description)
+        bad = fields["images.most_bad"]
+        command.add_argument("--most-bad", type=float, default=bad.default, help=bad.description)
     for command, action in (pack, partial(_build, "pack")), (index, partial(_build, "index")), (inspect, _inspect):
         command.add_argument("sources", nargs="+", metavar="FILE")
         command.add_argument("--tokenizer", metavar="MODEL", required=command is not inspect)
@@ -155,6 +159,7 @@ def _build(how: str, options: argparse.Namespace) -> None:
     data.check_sources(options.sources)
     tokenizer = open_tokenizer(options.tokenizer)
     choices = {name: getattr(options, name) for name in ("field", "workers", "trust_ids")}
+    choices |= {"imaging": _imaging(options)} if how == "pack" else {}
     print(getattr(data, how)(options.sources, tokenizer, options.out, **choices))
 
 
@@ -163,7 +168,15 @@ def _inspect(options: argparse.Namespace) -> None:
     from dsprune.models.folder import open_tokenizer
 
     tokenizer = open_tokenizer(options.tokenizer) if options.tokenizer else None
-    print(inspect(options.sources, tokenizer, field=options.field, samples=options.samples))
+    imaging = _imaging(options) if options.tokenizer else None
+    print(inspect(options.sources, tokenizer, field=options.field, samples=options.samples, imaging=imaging))
+
+
+def _imaging(options: argparse.Namespace) -> Any:
+    from dsprune.data import Imaging
+    from dsprune.models.folder import fetch_description
+
+    return Imaging.of(fetch_description(options.tokenizer), options.max_pixels, options.most_bad)
 
 
 def _count(text: str) -> int:

@@ -97,7 +97,7 @@ class ImageSettings(Section):
         0.01, description="Largest share of the images that is skipped for not decoding."
     )
     prune_tower: bool = Field(False, description="The image encoder's FFN channels share the budget.")
-    text_only: bool = Field(False, description="Prune a vision-language model although the data has no images.")
+    text_only: bool = Field(False, description="Prune a vision-language model on data with no images.")
 
 
 class DigsSettings(Section):
@@ -201,6 +201,8 @@ class Settings(Section):
 
     @model_validator(mode="after")
     def _parts_agree(self) -> Self:
+        if self.images.prune_tower and self.images.text_only:
+            raise ValueError("setting images.prune_tower needs images, so it cannot go with images.text_only")
         if self.sft.tokens > self.tokens:
             raise ValueError(f"sft.tokens, {self.sft.tokens:,}, are part of --tokens, which is only {self.tokens:,}")
         if self.sparsity and any(milestone >= self.sparsity for milestone in self.milestones):

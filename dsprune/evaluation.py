@@ -7,12 +7,13 @@ from typing import Any
 
 import torch
 
-from dsprune.config import DTypeName, parse_settings
+from dsprune.config import DTypeName, ImageSettings, parse_settings
 from dsprune.console import short
-from dsprune.data import Batch, Corpus, check_sources, prepare
+from dsprune.data import Batch, Corpus, Imaging, check_sources, prepare
 from dsprune.distill.pair import Pair, Quality, micro_batches
 from dsprune.errors import UserError
 from dsprune.models.folder import check_same_tokenizer, open_model, open_tokenizer
+from dsprune.models.source import ModelSource
 from dsprune.models.tower import Tower
 from dsprune.parallel.hardware import check_fits, fast_dtype, reuse_freed_memory
 from dsprune.report.speed import serving_speeds
@@ -36,8 +37,10 @@ def evaluate(
     """Quality, size and speed. For a run, or a model inside one, `dense` and `data` default to the run's own."""
     path = Path(pruned)
     runs = (RunFolder(folder) for folder in [path, *path.absolute().parents[:2]] if path.is_dir())
+    images = ImageSettings.model_validate({})
     if run := next((run for run in runs if run.marker.is_file() and run.begun_with()), None):
         settings = run.begun_with() or {}
+        images = parse_settings(settings | {"out": run.path}).images
         dense, seq_len = dense or settings["model"], seq_len or settings["seq_len"]
         if run.path == path and not (path := run.model).is_dir():
             raise UserError(f"The run in {pruned} has not finished. Repeat its command to resume it.")
@@ -47,21 +50,24 @@ def evaluate(
     sources = [open_model(name) for name in names]
     check_same_tokenizer(*names)
     seq_len = seq_len or 256
-    if data:
-        files = [str(data)] if isinstance(data, str | Path) else [str(file) for file in data]
-        rows = _read_rows(files, open_tokenizer(names[1]), field, seq_len, tokens)
-    elif run:
-        rows = run.text(parse_settings(settings | {"out": run.path})).held_out(tokens, seq_len)
     device = torch.device("cuda" if torch.cuda.is_available() else "cpu")
     reuse_freed_memory(device)
     dtype = dtype or fast_dtype(device)
     check_fits(sum(source.architecture.parameters for source in sources), dtype, device, "The two models need")
-    models = [source.load(getattr(torch, dtype), device) for source in sources]
-    for model, source in zip(models, sources, strict=True):
-        if getattr(source.architecture.text, "attn_logit_softcapping", None):
-            model.set_attn_implementation("eager")  # the default ignores the cap
-    towers = [Tower.of(source, getattr(torch, dtype), device) for source in sources]
-    quality = score(Pair(models[0], models[1], towers), rows, device)
+    with tempfile.TemporaryDirectory() as folder:  # images are read from it as they are scored
+        if data:
+            files = [str(data)] if isinstance(data, str | Path) else [str(file) for file in data]
+            check_sources(files)
+            imaging = Imaging.of(sources[1].folder, images.max_pixels, images.most_bad)
+            prepare(files, open_tokenizer(names[1]), Path(folder), field=field, tokens=tokens, imaging=imaging)
+            rows = Corpus(Path(folder)).sample(seq_len, tokens)
+        elif run:
+            rows = run.text(parse_settings(settings | {"out": run.path})).held_out(tokens, seq_len)
+        if any(rows.pictures) and not sources[0].architecture.vision_ffn:
+            raise UserError(f"The data has images, and {names[0]} takes none.")
+        student, teacher = models = [_loaded(source, getattr(torch, dtype), device) for source in sources]
+        towers = [Tower.of(source, getattr(torch, dtype), device) for source in sources]
+        quality = score(Pair(student, teacher, towers), rows, device)
     vision = sources[0].architecture.vision_ffn != sources[1].architecture.vision_ffn
     result: dict[str, Any] = {
         "sparsity": 1 - prunable(sources[0].architecture, vision) / prunable(sources[1].architecture, vision),
@@ -108,8 +114,8 @@ def describe(result: dict[str, Any]) -> str:
     return f"{headline.format(**result)}\n{table(rows)}"
 
 
-def _read_rows(files: Sequence[str], tokenizer: Any, field: str | None, seq_len: int, tokens: int) -> Batch:
-    check_sources(files)
-    with tempfile.TemporaryDirectory() as folder:
-        prepare(files, tokenizer, Path(folder), field=field, tokens=tokens)
-        return Corpus(Path(folder)).sample(seq_len, tokens)
+def _loaded(source: ModelSource, dtype: torch.dtype, device: torch.device) -> Any:
+    model = source.load(dtype, device)
+    if getattr(source.architecture.text, "attn_logit_softcapping", None):
+        model.set_attn_implementation("eager")  # the default ignores the cap
+    return model

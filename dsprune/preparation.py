@@ -48,6 +48,7 @@ def prepare(settings: Settings, run: RunFolder, world: World, dry_run: bool) -> 
             data.check_sources(settings.data)
     with world.agreeing(slow=True):
         student, teacher, tokenizer = _open_models(settings)
+        imaging = _imaging(settings, student, teacher)
     prints = world.on_main(lambda: {"model": fingerprint(student), "teacher": fingerprint(teacher)})
     settings = world.on_main(lambda: run.adopt(settings, prints))
     if settings.fork and not world.on_main(run.outset):
@@ -72,12 +73,20 @@ def prepare(settings: Settings, run: RunFolder, world: World, dry_run: bool) -> 
         needed = settings.tokens + (settings.cocurve.refit_tokens or 0)
         world.on_main(
             lambda: data.prepare(
-                settings.data, tokenizer, run.data, field=settings.field, tokens=needed, weights=settings.data_weights
+                settings.data,
+                tokenizer,
+                run.data,
+                field=settings.field,
+                tokens=needed,
+                weights=settings.data_weights,
+                imaging=imaging,
             ),
             slow=True,
         )
-    conversations = bool(settings.data) and data.Corpus(run.data).has_conversations
-    settings = placement.with_layout(settings, conversations)
+    corpus = data.Corpus(run.data) if settings.data else None
+    if imaging and not (corpus and corpus.has_images):
+        raise _without_images(settings, "--data has none")
+    settings = placement.with_layout(settings, conversations=bool(corpus and corpus.has_conversations))
     text = run.text(settings)
     if settings.tokens:
         check_engine_config(settings, student.architecture, world)
@@ -102,6 +111,25 @@ def _open_models(settings: Settings) -> tuple[ModelSource, ModelSource, Any]:
         if count > (rows := model.architecture.vocabulary):
             raise UserError(f"The tokenizer has {count} tokens, but {name} has embeddings for only {rows}.")
     return student, teacher, tokenizer
+
+
+def _imaging(settings: Settings, student: ModelSource, teacher: ModelSource) -> data.Imaging | None:
+    images = settings.images
+    if not student.architecture.family.vision or images.text_only:
+        return None
+    ours, theirs = (data.Imaging.of(model.folder, images.max_pixels, images.most_bad) for model in (student, teacher))
+    if not ours:
+        raise _without_images(settings, "dsprune cannot show them to this family")
+    if not theirs or ours.settings != theirs.settings:
+        raise UserError(f"--teacher {settings.teacher} does not turn images into the same tokens as {settings.model}.")
+    return ours
+
+
+def _without_images(settings: Settings, cause: str) -> UserError:
+    return UserError(
+        f"{settings.model} takes images, and {cause}. Pruned on text alone it may lose its sight. To accept that, add "
+        "--set images.text_only=true."
+    )
 
 
 def _secure_parent(checkpoint: Path, run: RunFolder, world: World) -> None:

@@ -23,7 +23,17 @@ FORMAT_VERSION = 1
 _FREE_TO_CHANGE = ("out", "tp", "micro_batch", "checkpoint_every", "ds_config", "curvature", "runtime.")
 
 
-_DECIDE_THE_DATA = ("data", "data_weights", "field", "tokens", "method", "cocurve.refit_tokens")
+_DECIDE_THE_DATA = (
+    "data",
+    "data_weights",
+    "field",
+    "images.max_pixels",
+    "images.most_bad",
+    "images.text_only",
+    "tokens",
+    "method",
+    "cocurve.refit_tokens",
+)
 
 
 class RunFolder:

@@ -14,6 +14,7 @@ from transformers.models.qwen2_vl.image_processing_pil_qwen2_vl import Qwen2VLIm
 from tests import tiny
 
 FAMILIES = ("idefics3", "qwen2_5_vl")
+_LIKE = {"smolvlm": "idefics3"}
 TILE = 32  # pixels along a tile of the idefics3 model, which makes 4 tokens. Qwen makes one of 8 × 8 pixels
 QWEN_MAX_PIXELS = 12 * 8 * 8
 CONTENT = (
@@ -76,13 +77,13 @@ def tokenizer(family):
 
 def model(family, seed=0, **changes):
     """Random weights of awkward sizes, with biases and norms that are not at their neutral values."""
-    words = tokenizer(family)
+    words = tokenizer(_LIKE.get(family, family))
     ids = words.get_vocab()
     text = {"vocab_size": len(ids) + 4, "hidden_size": 48, "intermediate_size": 88, "num_hidden_layers": 3}
     text |= {"num_attention_heads": 6, "num_key_value_heads": 2, "initializer_range": 0.1}
     text |= {"bos_token_id": 1, "eos_token_id": words.eos_token_id, "pad_token_id": 0}
     tower = {"hidden_size": 32, "intermediate_size": 52, "initializer_range": 0.1}
-    if family == "idefics3":
+    if family != "qwen2_5_vl":
         text |= {"model_type": "llama"} | changes
         tower |= {"num_hidden_layers": 2, "num_attention_heads": 4, "image_size": TILE, "patch_size": 8}
         whole = {"image_token_id": ids["<image>"], "scale_factor": 2, "pad_token_id": 0}
@@ -104,7 +105,8 @@ def model(family, seed=0, **changes):
 
 def save(family, folder, **changes):
     """A folder laid out as the real repositories are. `changes` go to the text model's config."""
-    tiny.save(model(family, **changes), folder, tokenizer(family))
+    made, family = model(family, **changes), _LIKE.get(family, family)
+    tiny.save(made, folder, tokenizer(family))
     (folder / "chat_template.jinja").unlink()
     words = json.loads((folder / "tokenizer_config.json").read_text())
     files = {

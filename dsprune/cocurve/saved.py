@@ -13,7 +13,7 @@ from dsprune.parallel.world import World
 
 FORMAT_VERSION = 2
 # The settings on which every measurement depends. The model and the data count too, by their fingerprints.
-_BASIS = ("seq_len", "seed", "dtype", "own_text", "cocurve.protocol", "cocurve.curvature_tokens")
+_BASIS = ("seq_len", "seed", "dtype", "own_text", "images.max_pixels", "cocurve.protocol", "cocurve.curvature_tokens")
 _PUBLISHED_BASIS = ("published.route", "published.ffn_groups", "published.protected_layers")
 
 

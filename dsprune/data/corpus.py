@@ -35,23 +35,28 @@ class Corpus:
             [[source["share"], [part["fingerprint"] for part in source["parts"]]] for source in manifest["sources"]]
         )
 
-    def stream(self, seq_len: int, seed: int) -> Blend:
-        sources = [_of(parts, ("train",)) for parts in self._sources]
+    def stream(self, seq_len: int, seed: int, only_conversations: bool = False) -> Blend:
+        sources = [
+            [shard for shard in _of(parts, ("train",)) if shard.kind == "chat" or not only_conversations]
+            for parts in self._sources
+        ]
+        used = [number for number, shards in enumerate(sources) if shards]
+        shares = [self.shares[number] / sum(self.shares[each] for each in used) for number in used]
         memory = CACHE_BYTES // max(1, sum(any(shard.block_tokens for shard in shards) for shards in sources))
         # Packing cannot know that a held-out image is also in another source, or one of several in a conversation.
         held_out = [shard for shard in _of(self.parts, ("held-out",)) if isinstance(shard, Shard)]
         barred = [image for shard in held_out for image in shard.spans()["digest"].tolist()]
         streams = [
-            _by_size(shards, seq_len, keyed(seed, number) if number else seed, memory, barred)
-            for number, shards in enumerate(sources)
+            _by_size(sources[number], seq_len, keyed(seed, number) if number else seed, memory, barred)
+            for number in used
         ]
-        blend = Blend(streams, self.shares, [note for packed in self.parts for note in packed.notes])
+        blend = Blend(streams, shares, [note for packed in self.parts for note in packed.notes])
         if len(streams) > 1:
             rows = self._budget / blend.tokens_in(1)
             blend.notes += [
-                f"{name}: {100 * float(share):.3g}% of the data's rows, {short(stream.tokens_per_epoch)} tokens, "
-                f"up to {rows * share / stream.rows_per_epoch:,.2f} epochs"
-                for name, share, stream in zip(self._names, self.shares, streams, strict=True)
+                f"{self._names[number]}: {100 * float(share):.3g}% of the data's rows, "
+                f"{short(stream.tokens_per_epoch)} tokens, up to {rows * share / stream.rows_per_epoch:,.2f} epochs"
+                for number, share, stream in zip(used, shares, streams, strict=True)
             ]
         return blend
 

@@ -37,6 +37,8 @@ class Imaging:
     @staticmethod
     def of(model_folder: Path, max_pixels: int | None, most_bad: float) -> "Imaging | None":
         """None for a model that takes no images. Up to the share `most_bad` of the images may be undecodable."""
+        if not (model_folder / "config.json").exists():  # a tokenizer alone
+            return None
         with blaming(f"Cannot read the config.json in {model_folder}"):
             config = orjson.loads((model_folder / "config.json").read_bytes())
             if not (kind := MODEL_TYPES.get(config.get("model_type"))):

@@ -19,11 +19,19 @@ LONG_TOKENS = 4096
 class Mixture:
     """An endless sequence of rows, as a pure function of the row's number. Epochs are those of the user's data."""
 
-    def __init__(self, corpus: Corpus | None, own: OwnText | None, share: float, seq_len: int, seed: int) -> None:
-        self._corpus, self.own, self._seq_len = corpus, own, seq_len
+    def __init__(
+        self,
+        corpus: Corpus | None,
+        own: OwnText | None,
+        share: float,
+        seq_len: int,
+        seed: int,
+        only_conversations: bool = False,
+    ) -> None:
+        self._corpus, self.own, self._seq_len, self._seed = corpus, own, seq_len, seed
         self.fingerprint = corpus.fingerprint if corpus else ""
         exact = Fraction(share).limit_denominator(10**9)
-        self._stream = corpus.stream(seq_len, seed) if corpus else None
+        self._stream = corpus.stream(seq_len, seed, only_conversations) if corpus else None
         present = [(source, part) for source, part in ((self._stream, 1 - exact), (own, exact)) if source]
         self._turns = Turns([source.read for source, _ in present], [part for _, part in present])
         self.notes = self._stream.notes if self._stream else []
@@ -32,6 +40,11 @@ class Mixture:
         if self._stream:
             self._tokens_per_row += (1 - share) * self._stream.tokens_in(1)
             self.rows_per_epoch = self._stream.rows_per_epoch / (1 - share)
+
+    def supervised(self) -> "Mixture":
+        """The user's conversations or, if there are none, the user's text."""
+        assert self._corpus
+        return Mixture(self._corpus, None, 0, self._seq_len, self._seed, self._corpus.has_conversations)
 
     def tokens_in(self, rows: float) -> float:
         """On average, without padding."""

@@ -148,6 +148,17 @@ _GEMMA2 = replace(
     post_norms={Space.QUERY: "post_attention_layernorm", Space.FFN: "post_feedforward_layernorm"},
 )
 _GEMMA3 = replace(_GEMMA2, model_class="Gemma3ForCausalLM", head_norms=_QK_NORMS)
+_SMOLVLM = Family(
+    "Idefics3ForConditionalGeneration",
+    StockHeads.DIVIDE,
+    decoder="model.text_model",
+    vision=Vision(
+        ("model.vision_model", "model.connector"),
+        exits={"model.connector.modality_projection.proj.weight": 0},
+        layers="model.vision_model.encoder.layers",
+        picture_axis=1,
+    ),
+)
 
 
 def _fused_attention(module: str) -> dict[str, Space]:
@@ -211,15 +222,6 @@ FAMILIES = {
             spatial_positions=True,
         ),
     ),
-    "idefics3": Family(  # SmolVLM
-        "Idefics3ForConditionalGeneration",
-        StockHeads.DIVIDE,
-        decoder="model.text_model",
-        vision=Vision(
-            ("model.vision_model", "model.connector"),
-            exits={"model.connector.modality_projection.proj.weight": 0},
-            layers="model.vision_model.encoder.layers",
-            picture_axis=1,
-        ),
-    ),
+    "idefics3": _SMOLVLM,
+    "smolvlm": replace(_SMOLVLM, model_class="SmolVLMForConditionalGeneration"),
 }

@@ -44,8 +44,13 @@ def open_own_model(folder: Path) -> ModelSource:
     )
 
 
+def fetch_description(name: str) -> Path:
+    """A folder with all of a model but its weights."""
+    return _fetch(name, "config.json", *COMPANION_FILES)
+
+
 def open_tokenizer(name: str) -> Any:
-    folder = _fetch(name, "config.json", *COMPANION_FILES)
+    folder = fetch_description(name)
     if not any(folder.glob("tokenizer*")) and not (folder / "vocab.json").exists():
         raise UserError(f"{name} has no tokenizer files.")
     with blaming(f"Cannot read the tokenizer of {name}"):
@@ -84,9 +89,11 @@ def read_architecture(path: Path, name: str) -> Architecture:
         if fields.get("quantization_config"):
             raise UserError(f"{name} is quantized. Prune the original model, and quantize the result.")
         architecture = Architecture(AutoConfig.for_model(**fields))
-        for name_of_field in "add_cross_attention", "use_bidirectional_attention":
-            if getattr(architecture.text, name_of_field, False):
-                raise UserError(f"{name} sets {name_of_field}. Only causal decoders are supported.")
+        if (inner := architecture.text.model_type) not in (family, f"{family}_text", "llama"):
+            raise UserError(f"{name} has a {inner!r} language model, and {family!r} is supported only around Llama.")
+        for option in "add_cross_attention", "use_bidirectional_attention":
+            if getattr(architecture.text, option, False):
+                raise UserError(f"{name} sets {option}. Only causal decoders are supported.")
         _ = architecture.shapes  # building the model is the only full check of its config
         return architecture
 

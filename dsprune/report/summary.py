@@ -43,6 +43,8 @@ def describe_plan(settings: Settings, goal: Goal, stream: Mixture, world: World)
         "shape": f"{settings.shape}, {goal.layers} layers, hidden size {goal.hidden_size:,}",
         "layout": describe_layout(settings, world.size, world.device.type),
     }
+    if goal.origin.family.vision:
+        rows["image encoder"] = "its FFN channels share the budget" if goal.vision else "frozen, and kept whole"
     if settings.own_text:
         rows["own text"] = f"{100 * settings.own_text:g}% of the rows are written by the model"
     if settings.uses_cocurve:

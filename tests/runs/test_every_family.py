@@ -8,7 +8,7 @@ from safetensors.torch import load_file
 
 from dsprune.models.families import FAMILIES
 from tests import ranks, tiny_vision
-from tests.every_family import save_any
+from tests.every_family import SEEING, save_any
 from tests.launch import STRICT
 from tests.runs.prune_each import prune_each
 from tests.runs.reading import scalars
@@ -26,7 +26,6 @@ JOB = {
     "cocurve": {"cut_share": 0.4, "step": 1, "curvature_tokens": 800, "refit_tokens": 1300, "batch_tokens": 96},
     "train": {"eps": 1e-6, "cross_entropy": 0.2, "freeze_embeddings": False, "validation_tokens": 192},
 }
-FAMILIES = [f for f in FAMILIES if f not in tiny_vision.FAMILIES]
 
 
 @pytest.fixture(scope="module")
@@ -38,7 +37,7 @@ def runs(text, tmp_path_factory):
     for number, family in enumerate(FAMILIES):
         job = JOB | {"model": str(save_any(family, folder / family)), "ds_config": str(folder / "strict.json")}
         job |= {"data": str(text), "images.text_only": family == "gemma3"}
-        if family in tiny_vision.FAMILIES:
+        if family in SEEING:
             job |= {"data": str(pictures), "images.prune_tower": True}
         for tp, jobs in layouts.items():
             by_tokens = {"runtime.sequence_parallel": tp > 1 and number % 2 == 1}
