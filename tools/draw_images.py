@@ -13,9 +13,8 @@ import zlib
 from pathlib import Path
 from random import Random
 
-import torch
+from ask import Asker
 from PIL import Image, ImageDraw, ImageFont
-from transformers import AutoModelForImageTextToText, AutoProcessor
 
 from dsprune.data.decoding import decode
 from dsprune.data.formats import is_image
@@ -60,19 +59,10 @@ def lettered(words: list[str], fonts: list[Path], rng: Random) -> tuple[Image.Im
     return image.rotate(rng.uniform(-4, 4), Image.Resampling.BICUBIC, fillcolor=ground), text
 
 
-def answers(model, processor, images: list[Image.Image], questions: list[str]) -> list[str]:
-    """Greedy. One that does not stop is cut to its whole sentences, and may be empty."""
-    turns = [[{"role": "user", "content": [{"type": "image"}, {"type": "text", "text": each}]}] for each in questions]
-    prompts = processor.apply_chat_template(turns, add_generation_prompt=True)
-    inputs = processor(text=prompts, images=[[image] for image in images], padding=True, return_tensors="pt")
-    end = processor.tokenizer.convert_tokens_to_ids("<end_of_utterance>")
-    written = model.generate(**inputs.to(model.device), max_new_tokens=NEW_TOKENS, do_sample=False, eos_token_id=end)
-    found = []
-    for ids in written[:, inputs["input_ids"].shape[1] :].tolist():
-        text = processor.decode(ids, skip_special_tokens=True).strip()
-        sentences = re.match(r".*\D[.!?]\"?(?=\s|$)", text, re.DOTALL)
-        found.append(text if end in ids else sentences[0] if sentences else "")
-    return found
+def whole(answer: str, stopped: bool) -> str:
+    """One that does not stop is cut to its whole sentences, and may be empty."""
+    sentences = re.match(r".*\D[.!?]\"?(?=\s|$)", answer, re.DOTALL)
+    return answer if stopped else sentences[0] if sentences else ""
 
 
 def main() -> None:
@@ -83,7 +73,6 @@ def main() -> None:
     parser.add_argument("--count", type=int, required=True)
     parser.add_argument("--part", choices=["train", "test"], default="train")
     parser.add_argument("--batch", type=int, default=16)
-    parser.add_argument("--dtype", choices=["float32", "bfloat16"], default="bfloat16")
     parser.add_argument("--seed", type=int, default=0)
     options = parser.parse_args()
 
@@ -97,10 +86,7 @@ def main() -> None:
     words = list(filter(belongs, re.findall(r"\b[A-Za-z]{3,12}\b", text)))
     if not (photos and fonts and len(words) > 100):
         parser.error(f"too little to draw from: {len(photos)} photographs, {len(fonts)} fonts, {len(words)} words")
-    processor = AutoProcessor.from_pretrained(options.model, backend="pil")
-    processor.image_processor.do_image_splitting, processor.tokenizer.padding_side = False, "left"
-    model = AutoModelForImageTextToText.from_pretrained(options.model, dtype=getattr(torch, options.dtype))
-    model.to("cuda" if torch.cuda.is_available() else "cpu")
+    ask = Asker(options.model, sees=True)
     Random(options.seed).shuffle(photos)
     (options.out / "images").mkdir(parents=True, exist_ok=True)
 
@@ -120,7 +106,7 @@ def main() -> None:
             numbers = range(tried, tried + min(options.batch, options.count - done))
             records, questions = zip(*map(drawn, numbers), strict=True)
             images = [decode((options.out / record["image"]).read_bytes()) for record in records]
-            written = answers(model, processor, images, list(questions))
+            written = [whole(*each) for each in ask(list(questions), images, NEW_TOKENS)]
             for record, question, answer in zip(records, questions, written, strict=True):
                 if not answer:
                     (options.out / record["image"]).unlink()
