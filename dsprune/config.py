@@ -100,6 +100,16 @@ class ImageSettings(Section):
     text_only: bool = Field(False, description="Prune a vision-language model on data with no images.")
 
 
+class TargetSettings(Section):
+    source: Location = _by_rule("The `--target-config` from which the run read these sizes. It is not read again.")
+    layers: Count = _by_rule("Its layers.")
+    hidden_size: Count = _by_rule("Its hidden size.")
+    head_size: Count = _by_rule("The size of its heads.")
+    kv_heads: Count = _by_rule("Its KV groups.")
+    heads: Count = _by_rule("Its query heads.")
+    ffn: Count = _by_rule("Its FFN width.")
+
+
 class DigsSettings(Section):
     c_g: Positive | None = Field(None, description="A fixed gate gradient norm, as published. Unset: paced.")
     prune_share: Share = _by_rule("Share of the tokens by which the cut is made.")
@@ -181,6 +191,7 @@ class Settings(Section):
     ds_config: Location | None = Field(None, description="Your own DeepSpeed JSON.")
     align: Count = _by_rule("FFN widths are multiples of this.")
     train: TrainSettings = Field(default_factory=lambda: TrainSettings.model_validate({}))
+    target: TargetSettings = Field(default_factory=lambda: TargetSettings.model_validate({}))
     sft: SftSettings = Field(default_factory=lambda: SftSettings.model_validate({}))
     images: ImageSettings = Field(default_factory=lambda: ImageSettings.model_validate({}))
     digs: DigsSettings = Field(default_factory=lambda: DigsSettings.model_validate({}))

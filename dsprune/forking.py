@@ -12,7 +12,7 @@ from dsprune.manifest import SLICED_STAGES, read_manifest
 
 PARENT = "parent"  # in the fork's folder, the checkpoint as it came, until the fork has one of its own
 # What the checkpoint's tensors embody.
-_GOAL = ("sparsity", "params", "target_config", "shape", "layers", "hidden_size", "images.prune_tower")
+_GOAL = ("sparsity", "params", "target", "shape", "layers", "hidden_size", "images.prune_tower")
 _SETTLED = (*_GOAL, "method", "align", "train.freeze_embeddings", "cocurve.", "published.", "curvature")
 _OF_THE_ROWS = ("seq_len", "seed", "own_text")
 
@@ -49,7 +49,9 @@ def state_of_fork(manifest: dict[str, Any], record: Mapping[str, Any]) -> dict[s
     if changed:
         say(f"The fork's {changed[0]} is not the parent's, so it reads its rows from the first.")
         progress |= {"row": 0, "first_row": 0, "sft_start_row": 0}
-    if progress["stage"] == "done":  # its learning rate has fallen to zero
+    if progress["stage"] == "done" or (progress["stage"] == "sft" and not _is_fine_tuning(manifest["state"])):
+        # Its learning rate has fallen to zero.
+        progress["findings"] = {key: value for key, value in progress["findings"].items() if "sft" not in key}
         progress |= {"stage": "recover", "stage_start_tokens": progress["tokens"], "warmup_start": progress["step"]}
     return manifest["state"] | {"progress": progress}
 
@@ -63,9 +65,19 @@ def _outdated(parent: Settings, given: Mapping[str, Any]) -> set[str]:
             outdated |= {"data_weights", "field"}
         if not parent.data:
             outdated.add("own_text")
+    if (
+        "sft.tokens" in given
+        and not parse_settings(parent.given() | {"tokens": 2**62, "sft.tokens": given["sft.tokens"]}).sft.tokens
+    ):
+        outdated.add("sft.lr")
     if "own_text" in outdated or given.keys() & {"tokens", "own_text"}:
         outdated.add("train.own_text_tokens")
     return outdated
+
+
+def _is_fine_tuning(state: dict[str, Any]) -> bool:
+    """As opposed to about to."""
+    return state["progress"]["stage"] == "sft" and state["progress"]["tokens"] > state["progress"]["stage_start_tokens"]
 
 
 def _reached(state: dict[str, Any], settings: Settings) -> float:
@@ -84,7 +96,12 @@ def _check(settings: Settings, parent: Settings, state: dict[str, Any]) -> None:
             f"--tokens counts the {spent:,} that {settings.fork} has spent, so {settings.tokens:,} leaves too few. "
             f"Give at least {least}."
         )
-    if state["progress"]["stage"] == "sft" and not settings.sft.tokens:
-        raise UserError(f"{settings.fork} has come to supervised fine-tuning, so a fork of it needs sft.tokens.")
+    left = settings.tokens - (state["progress"]["stage_start_tokens"] if _is_fine_tuning(state) else spent)
+    if _is_fine_tuning(state) and abs(left - settings.sft.tokens) > parent.batch_tokens:
+        raise UserError(
+            f"{settings.fork} is being fine-tuned, so a fork of it needs sft.tokens={left}, the rest of its budget."
+        )
+    if settings.sft.tokens > left + parent.batch_tokens:
+        raise UserError(f"sft.tokens cannot be {settings.sft.tokens}: after {settings.fork}, --tokens leaves {left}.")
     if passed := [each for each in settings.milestones if each <= _reached(state, parent)]:
         raise UserError(f"{settings.fork} is already past the milestone {passed[0]:g}.")

@@ -1,10 +1,9 @@
 """From the settings that say how small and what shape, to a goal that the model can be cut to, or the nearest."""
 
+import math
 from dataclasses import replace
 
-import torch
-
-from dsprune.config import Settings, flag
+from dsprune.config import Settings, TargetSettings, flag, parse_settings
 from dsprune.console import short
 from dsprune.errors import UserError
 from dsprune.models.architecture import Architecture, LayerShape
@@ -25,7 +24,11 @@ def settle_goal(settings: Settings, origin: Architecture) -> tuple[Settings, Goa
     settings = settings.with_defaults({"shape": "uniform" if settings.target_config else "per-layer"})
     layers, hidden = settings.layers or len(origin.layers), settings.hidden_size or origin.hidden_size
     goal = Goal(origin, 0, 1, layers, hidden, settings.shape == "uniform", vision=vision)
-    goal = _with_target(goal, settings.target_config) if settings.target_config else goal
+    if settings.target_config:
+        settings = _with_target_sizes(settings, settings.target_config)
+        goal = _with_target(goal, settings.target)
+    elif any(dict(settings.target).values()):
+        raise UserError("The target.* settings record what --target-config says, and mean nothing without it.")
     _check_frame(goal, settings)
     goal = replace(goal, sparsity=_sparsity(goal, settings), align=settings.align or _alignment(goal))
     for sparsity in goal.sparsity, *settings.milestones:
@@ -36,24 +39,33 @@ def settle_goal(settings: Settings, origin: Architecture) -> tuple[Settings, Goa
     return settings.with_defaults({"sparsity": goal.sparsity, "align": goal.align}), goal
 
 
-def _with_target(goal: Goal, name: str) -> Goal:
-    target, origin = open_architecture(name), goal.origin
+def _with_target_sizes(settings: Settings, name: str) -> Settings:
+    if settings.target.source == name and all(dict(settings.target).values()):
+        return settings
+    target = open_architecture(name)
     if target.is_per_layer:
         raise UserError(f"--target-config {name} has layers of different sizes. It must be a stock config.")
-    wanted = target.layers[0]
-    asked = replace(goal, layers=len(target.layers), hidden_size=target.hidden_size, exact=wanted)
+    sizes = {"source": name, "layers": len(target.layers), "hidden_size": target.hidden_size}
+    return parse_settings(
+        settings.given() | {"target": sizes | {"head_size": target.head_dim} | vars(target.layers[0])}
+    )
+
+
+def _with_target(goal: Goal, target: TargetSettings) -> Goal:
+    origin, name, wanted = goal.origin, target.source, LayerShape(target.kv_heads, target.heads, target.ffn)
+    asked = replace(goal, layers=target.layers, hidden_size=target.hidden_size, exact=wanted)
     near = replace(goal, layers=min(asked.layers, goal.layers), hidden_size=_nearest_width(goal, asked.hidden_size))
     attention = min(
         near.attention_shapes(origin) or [(0, 0)],
         key=lambda each: (
-            abs(each[1] * origin.head_dim - wanted.heads * target.head_dim),
+            abs(each[1] * origin.head_dim - wanted.heads * target.head_size),
             abs(each[0] - wanted.kv_heads),
         ),
     )
     near = replace(near, exact=LayerShape(*attention, min(wanted.ffn, *(layer.ffn for layer in origin.layers))))
-    if near != asked or target.head_dim != origin.head_dim:
+    if near != asked or target.head_size != origin.head_dim:
         raise UserError(
-            f"--target-config {name} has {_in_words(asked, target.head_dim)}, which cannot be cut from this model: "
+            f"--target-config {name} has {_in_words(asked, target.head_size)}, which cannot be cut from this model: "
             f"units are only removed, and heads keep their size. The nearest is {_in_words(near, origin.head_dim)}."
         )
     return asked
@@ -104,6 +116,8 @@ def _sparsity(goal: Goal, settings: Settings) -> float:
         return round(goal.sparsity_of(frame) + cut, 9)
     if settings.sparsity and not goal.exact:
         return settings.sparsity
+    if not goal.uniform and goal.layers < len(origin.layers) and len(set(origin.layers)) > 1:
+        raise UserError(f"The layers of {settings.model} differ in size, so --layers needs --sparsity or --params too.")
     if goal.uniform:
         ffn = min(layer.ffn for layer in origin.layers)
         shapes = [goal.exact] if goal.exact else [LayerShape(*each, ffn) for each in goal.attention_shapes(origin)]
@@ -122,21 +136,22 @@ def _alignment(goal: Goal) -> int:
 
 
 def _check_reachable(goal: Goal, sparsity: float, settings: Settings) -> None:
-    origin, units = goal.origin, goal.units(goal.origin)
-    is_goal = sparsity == goal.sparsity
-    if not is_goal and sparsity > goal.sparsity:
+    origin, is_goal = goal.origin, sparsity == goal.sparsity
+    if sparsity > goal.sparsity:
         raise UserError(f"The milestones must all be below the sparsity, {goal.sparsity:g}.")
     if sparsity <= 0:
         raise UserError(f"Nothing would be removed: {settings.model} has {short(origin.parameters)} parameters.")
-    mask = select(units, units.cost + torch.ones(()), goal, sparsity)
-    reached, result = units.sparsity(mask).item(), units.sliced(mask)
-    if 0 < reached < 1 and abs(reached - sparsity) <= TOLERANCE and not (goal.uniform and result.is_per_layer):
+    units, inward = goal.units(origin), math.copysign(TOLERANCE, 0.5 - sparsity)
+    for nudge in 0, *(2**power for power in range(7)):  # away from removing nothing, or everything
+        tried = min(sparsity, 1) + nudge * inward
+        mask = select(units, units.cost + 1, replace(goal, sparsity=tried) if is_goal else goal, tried)
+        if 0 < (reached := units.sparsity(mask).item()) < 1:
+            break
+    if not nudge and abs(reached - sparsity) <= TOLERANCE:
         return
     asked, nearest = f"A sparsity of {sparsity:g}", f"{reached:.4g}"
     if settings.params and is_goal:
-        asked, nearest = f"--params {short(settings.params)}", short(result.parameters)
-    if abs(reached - sparsity) <= TOLERANCE and goal.uniform and result.is_per_layer:
-        raise UserError(f"The milestone {sparsity:g} has no uniform shape on the way, since {_head_rule(origin)}.")
+        asked, nearest = f"--params {short(settings.params)}", str(round(replace(goal, sparsity=reached).parameters))
     raise UserError(
         f"{asked} cannot be reached with {goal.layers} {'uniform ' * goal.uniform}layers, a hidden size of "
         f"{goal.hidden_size}, whole heads and FFN widths in multiples of {goal.align}: the nearest is {nearest}. "

@@ -53,6 +53,8 @@ def plan_with(asked: Settings, device: str, ranks: int | None, utilization: floa
     outset = Outset.at(Path(asked.fork)) if asked.fork else None
     footprint = _first_fit(asked, lambda count: Placement(student, teacher, _machine(device, count), outset), ranks)
     resolved, machine = footprint.settings, footprint.machine
+    if resolved.uses_cocurve:
+        protocols.check(resolved, goal)
     flops = matrix_flops(_here(), resolved.dtype) if device == "here" else GPUS[device].flops
     hours = _flops(footprint) / (utilization * flops * 3600)
     devices = 1 if machine.kind == "cpu" else machine.ranks

@@ -1,5 +1,6 @@
 """Everything before the expensive part: checking the inputs, getting the data ready, and settling the settings."""
 
+import math
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
@@ -13,7 +14,14 @@ from dsprune.errors import UserError
 from dsprune.goals import settle_goal
 from dsprune.layout import Placement
 from dsprune.manifest import read_manifest
-from dsprune.models.folder import check_same_tokenizer, fingerprint, is_instruct, open_model, open_tokenizer
+from dsprune.models.folder import (
+    check_same_tokenizer,
+    fingerprint,
+    is_instruct,
+    open_architecture,
+    open_model,
+    open_tokenizer,
+)
 from dsprune.models.source import ModelSource
 from dsprune.parallel.ds_config import check_engine_config, read_ds_config
 from dsprune.parallel.hardware import Machine, fast_dtype, memory_bytes
@@ -46,6 +54,8 @@ def prepare(settings: Settings, run: RunFolder, world: World, dry_run: bool) -> 
         read_ds_config(settings.ds_config)
         if settings.data and world.is_main and not (run.begun_with() and run.data.exists()):
             data.check_sources(settings.data)
+        if world.is_main and not (run.begun_with() or Path(settings.model).is_dir()):  # before the weights are fetched
+            settle_goal(settings, open_architecture(settings.model))
     with world.agreeing(slow=True):
         student, teacher, tokenizer = _open_models(settings)
         imaging = _imaging(settings, student, teacher)
@@ -80,13 +90,12 @@ def prepare(settings: Settings, run: RunFolder, world: World, dry_run: bool) -> 
                 tokens=needed,
                 weights=settings.data_weights,
                 imaging=imaging,
+                chat_tokens=settings.sft.tokens,
             ),
             slow=True,
         )
-    corpus = data.Corpus(run.data) if settings.data else None
-    if imaging and not (corpus and corpus.has_images):
-        raise _without_images(settings, "--data has none")
-    settings = placement.with_layout(settings, conversations=bool(corpus and corpus.has_conversations))
+    conversations = bool(settings.data) and data.Corpus(run.data).has_conversations
+    settings = placement.with_layout(settings, conversations)
     text = run.text(settings)
     if settings.tokens:
         check_engine_config(settings, student.architecture, world)
@@ -98,7 +107,14 @@ def prepare(settings: Settings, run: RunFolder, world: World, dry_run: bool) -> 
         if settings.curvature and world.is_main and not run.curvature.exists():
             run.check_can_borrow(RunFolder(Path(settings.curvature)), settings, text.fingerprint)
     writer = Writer(text.own, tokenizer, is_instruct(student, tokenizer), not settings.data) if text.own else None
-    return Job(settings, goal, student, teacher, text, writer, placement)
+    job = Job(settings, goal, student, teacher, text, writer, placement)
+    if settings.sft.tokens:
+        text.supervised()  # refuses conversations that do not fit a row
+    rows = job.calibration_rows or math.ceil(settings.tokens / text.tokens_in(1))
+    if imaging and world.on_main(lambda: text.first_image(rows), slow=True) is None:
+        advice = "none of the run's first rows has one (see --data, --data-weights and --seq-len)"
+        raise _without_images(settings, advice)
+    return job
 
 
 def _open_models(settings: Settings) -> tuple[ModelSource, ModelSource, Any]:
@@ -120,6 +136,8 @@ def _imaging(settings: Settings, student: ModelSource, teacher: ModelSource) -> 
     ours, theirs = (data.Imaging.of(model.folder, images.max_pixels, images.most_bad) for model in (student, teacher))
     if not ours:
         raise _without_images(settings, "dsprune cannot show them to this family")
+    if not settings.data:
+        raise _without_images(settings, "there is no --data")
     if not theirs or ours.settings != theirs.settings:
         raise UserError(f"--teacher {settings.teacher} does not turn images into the same tokens as {settings.model}.")
     return ours

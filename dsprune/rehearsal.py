@@ -29,8 +29,10 @@ def shortened(job: Job, scratch: RunFolder) -> Job:
     """Steps as they are, but one round of CoCurve on one batch, and own text only where there is no other."""
     settings = job.settings
     changes = {"milestones": [], "own_text": int(not settings.data), "train.own_text_tokens": settings.seq_len}
+    changes |= {"sft.tokens": 0, "sft.lr": None}  # its steps are those of recovery, less the teacher
     if settings.uses_cocurve:
-        tokens = settings.cocurve.batch_tokens
+        first_image = settings.images.prune_tower and job.text.first_image(job.calibration_rows)
+        tokens = max(settings.cocurve.batch_tokens, (1 + (first_image or 0)) * settings.seq_len)
         changes |= {"cocurve.step": 1, "cocurve.curvature_tokens": tokens, "cocurve.refit_tokens": tokens}
     settings = parse_settings(settings.given() | changes)
     text = scratch.text(settings)

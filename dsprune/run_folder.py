@@ -31,6 +31,7 @@ _DECIDE_THE_DATA = (
     "images.most_bad",
     "images.text_only",
     "tokens",
+    "sft.tokens",
     "method",
     "cocurve.refit_tokens",
 )

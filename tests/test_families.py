@@ -10,7 +10,7 @@ from safetensors.torch import load_file, save_file
 from dsprune.errors import UserError
 from dsprune.export.hf import export_hf
 from dsprune.models.families import FAMILIES
-from dsprune.models.folder import open_model
+from dsprune.models.folder import open_model, open_tokenizer
 from dsprune.units.gating import GatedModel, gate_inputs
 from dsprune.units.goal import Goal
 from dsprune.units.layout import Units
@@ -114,6 +114,14 @@ def test_gpt2_is_read_as_it_was_first_published(tmp_path):
     }
     save_file(old | {"h.0.attn.bias": torch.ones(1, 1, 4, 4)}, folder / "model.safetensors")
     torch.testing.assert_close(dict(open_model(str(folder)).weights), expected)
+
+
+def test_an_added_token_with_no_embedding_is_plain_text(tmp_path):
+    words = tiny.tokenizer()
+    words.add_special_tokens({"additional_special_tokens": ["<image_soft_token>"]})
+    opened = open_tokenizer(str(tiny.save(tiny.model("gemma3_text", vocab_size=260), tmp_path, words)))
+    assert max(opened.get_vocab().values()) == 259
+    assert opened.encode("<s><image_soft_token>") == tiny.tokenizer().encode("<s><image_soft_token>")
 
 
 @pytest.mark.parametrize(

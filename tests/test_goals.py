@@ -1,5 +1,7 @@
 """From the settings to a goal, or to a refusal that names the nearest."""
 
+import re
+
 import pytest
 from transformers import AutoConfig
 
@@ -50,6 +52,7 @@ def test_an_8b_model_takes_the_shape_of_a_3b(tmp_path):
     result = result_of(goal)
     assert result.shapes == Architecture(target).shapes
     assert not result.is_per_layer
+    (tmp_path / "3b.json").unlink()
     assert settle_goal(parse_settings(settings.flat()), goal.origin)[1] == goal  # as from the run's config.yaml
 
 
@@ -57,12 +60,8 @@ def test_an_8b_model_takes_the_shape_of_a_3b(tmp_path):
     ("family", "settings", "words"),
     [
         ("llama", {}, "goal is missing"),
-        ("llama", {"sparsity": 0.00001}, "the nearest is 0"),
-        ("llama", {"sparsity": 0.99999}, "the nearest is 1"),
-        ("llama", {"sparsity": 0.02, "align": 88, "shape": "uniform"}, "multiples of 88: the nearest is 0"),
         ("llama", {"sparsity": 0.3, "params": "90k"}, "two goals"),
         ("llama", {"params": "1B"}, "Nothing would be removed"),
-        ("llama", {"params": "5k", "shape": "uniform"}, "--params 5k cannot .* the nearest is 2"),
         ("llama", {"sparsity": 0.2, "layers": 3}, "with 3 layers.* the nearest is 0.5"),
         ("llama", {"layers": 7}, "The nearest is 6"),
         ("llama", {"hidden_size": 64}, "more than it has. The nearest is 48"),
@@ -96,3 +95,32 @@ def test_a_target_that_cannot_be_cut_names_the_nearest(sizes, nearest, tmp_path)
     tiny.model(**sizes).config.save_pretrained(tmp_path)
     with pytest.raises(UserError, match=f"The nearest is .*{nearest}"):
         settled(small(), target_config=tmp_path)
+
+
+@pytest.mark.parametrize(
+    ("key", "value", "others"),
+    [
+        ("sparsity", 0.00001, {}),
+        ("sparsity", 0.99999, {}),
+        ("sparsity", 0.02, {"align": 88, "shape": "uniform"}),
+        ("params", 5000, {}),
+        ("params", 5000, {"shape": "uniform"}),
+        ("params", 120_000, {"layers": 3}),
+    ],
+)
+def test_the_nearest_is_then_accepted(key, value, others):
+    with pytest.raises(UserError, match="cannot be reached") as refusal:
+        settled(small(), **{key: value}, **others)
+    nearest = re.search(r"the nearest is ([\d.e-]+)\. ", str(refusal.value))[1]
+    assert 0 < settled(small(), **{key: nearest}, **others)[1].sparsity < 1
+
+
+def test_layers_of_different_sizes_are_chosen_so_that_the_size_is_met():
+    origin = small().with_layers([LayerShape(2, 6, 88), LayerShape(1, 1, 8), LayerShape(2, 6, 88)])
+    with pytest.raises(UserError, match="--layers needs --sparsity or --params"):
+        settled(origin, layers=2)
+    goal = settled(origin, layers=2, sparsity=0.2)[1]
+    units = goal.units(origin)
+    values = units.cost + 1
+    units.layers(values)[1] = 99
+    assert units.sparsity(select(units, values, goal)).item() == pytest.approx(0.2, abs=0.005)

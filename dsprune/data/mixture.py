@@ -1,5 +1,6 @@
 """All the text of a run: the user's data, with a share of the model's own writing among it."""
 
+import math
 from collections.abc import Sequence
 from dataclasses import replace
 from fractions import Fraction
@@ -14,6 +15,7 @@ from dsprune.data.stream import Batch
 from dsprune.errors import UserError
 
 LONG_TOKENS = 4096
+ROWS_SEARCHED = 4096
 
 
 class Mixture:
@@ -45,6 +47,14 @@ class Mixture:
         """The user's conversations or, if there are none, the user's text."""
         assert self._corpus
         return Mixture(self._corpus, None, 0, self._seq_len, self._seed, self._corpus.has_conversations)
+
+    def first_image(self, rows: int) -> int | None:
+        """About which of the first `rows` is the first with an image. Own text need not be written yet."""
+        share = self._stream.rows_per_epoch / self.rows_per_epoch if self._stream else 0
+        for row in range(min(math.ceil(share * rows), ROWS_SEARCHED)):
+            if self._stream and self._stream.read([row]).pictures[0]:
+                return math.ceil(row / share)
+        return None
 
     def tokens_in(self, rows: float) -> float:
         """On average, without padding."""

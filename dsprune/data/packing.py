@@ -74,6 +74,7 @@ def write_packed(
     field: str | None,
     workers: int | None = None,
     limit: int | None = None,
+    chat_tokens: int = 0,
     trust_ids: bool = False,
     imaging: Imaging | None = None,
 ) -> None:
@@ -90,7 +91,9 @@ def write_packed(
         progress = stack.enter_context(
             tqdm(desc="tokenizing", unit=" tokens", unit_scale=True, delay=2, leave=False, disable=None)
         )
-        raw = read_files(found.files, field, notes, limit, judge=None if trust_ids else encoder)
+        raw = read_files(
+            found.files, field, notes, limit, judge=None if trust_ids else encoder, chat_tokens=chat_tokens
+        )
         for document in encoder.encode_all(raw, notes, workers):
             holdout = holdouts[document.kind, bool(document.images)]
             series["train", document.kind].extend(holdout.add(gallery.add(document) if document.images else document))

@@ -40,10 +40,12 @@ def prepare(
     tokens: int,
     weights: Sequence[float] | None = None,
     imaging: Imaging | None = None,
+    chat_tokens: int = 0,
 ) -> None:
     """Leave in `folder` what Corpus needs for a run of `tokens` tokens, or check what is there already.
 
-    `weights` gives each source its share of the rows. Without them, all the data is one pool.
+    `weights` gives each source its share of the rows. Without them, all the data is one pool. Conversations
+    are read for `chat_tokens` at least, however small their share.
     """
     shares = shares_of(weights, len(sources))
     if (folder / MANIFEST).is_file():
@@ -63,7 +65,7 @@ def prepare(
             for number, (group, share, each, ready) in enumerate(zip(groups, shares, found, given, strict=True)):
                 limit = max(math.ceil(BUDGETS_READ * tokens * share), MIN_TOKENS_READ)
                 parts = [_listed(packed, packed.folder, each.packed[packed.folder]) for packed in ready]
-                for own in _write_own(each, tokenizer, partial, number, field, limit, imaging):
+                for own in _write_own(each, tokenizer, partial, number, field, limit, imaging, 2 * chat_tokens):
                     parts.append(_listed(Packed(str(own)), own.name, None))
                 listed.append({"name": " ".join(group), "share": str(share), "parts": parts})
             used = {partial / part["path"] for source in listed for part in source["parts"]}  # type: ignore[index]
@@ -116,7 +118,14 @@ def _listed(packed: Packed, path: str, names: list[str] | None) -> dict[str, Any
 
 
 def _write_own(
-    found: Sources, tokenizer: Any, folder: Path, number: int, field: str | None, limit: int, imaging: Imaging | None
+    found: Sources,
+    tokenizer: Any,
+    folder: Path,
+    number: int,
+    field: str | None,
+    limit: int,
+    imaging: Imaging | None,
+    chat_tokens: int,
 ) -> list[Path]:
     kept = _kept_in_place(found.files, field, limit)
     written = []
@@ -135,6 +144,7 @@ def _write_own(
             written[-1],
             field=field,
             limit=limit,
+            chat_tokens=chat_tokens,
             imaging=imaging,
         )
     return written

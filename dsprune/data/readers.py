@@ -23,6 +23,7 @@ from dsprune.data.documents import (
     captioned,
     estimated_tokens,
     from_record,
+    is_conversation,
     is_empty,
     is_message,
     main_fields,
@@ -43,10 +44,17 @@ Source = File | bytes
 
 
 def read_files(
-    files: Sequence[File], field: str | None, notes: list[str], limit: int | None, *, judge: TextEncoder | None = None
+    files: Sequence[File],
+    field: str | None,
+    notes: list[str],
+    limit: int | None,
+    *,
+    judge: TextEncoder | None = None,
+    chat_tokens: int = 0,
 ) -> Iterator[Document]:
     """Every document, or about `limit` tokens of them, from the start of each file in proportion to its size.
 
+    Conversations are read beyond that until there are `chat_tokens` of them.
     Token ids must be like those that `judge` makes.
     """
     sizes = [file.size * (USUAL_COMPRESSION if format_of(file.name)[1] else 1) for file in files]
@@ -54,7 +62,7 @@ def read_files(
     allowance, whole, empty = 0.0, True, 0
     for file, size in zip(files, sizes, strict=True):
         allowance += per_byte * size
-        if allowance <= 0:
+        if allowance <= 0 and chat_tokens <= 0:
             whole = False
             continue
         found = False
@@ -68,10 +76,12 @@ def read_files(
                     empty += 1
                     continue
                 found = True
-                if allowance <= 0:
+                is_wanted = chat_tokens > 0 and is_conversation(document)
+                if allowance <= 0 and not is_wanted:
                     whole = False
                     break
-                allowance -= estimated_tokens(document, USUAL_IMAGE_TOKENS)
+                tokens = estimated_tokens(document, USUAL_IMAGE_TOKENS)
+                allowance, chat_tokens = allowance - tokens * (allowance > 0), chat_tokens - tokens * is_wanted
                 yield document
         if not found:
             raise UserError(f"{file.location}: the file holds no text")

@@ -62,6 +62,10 @@ class GateLearner:
             return self._shaping.state.progress
         return (self.sparsity - self._already_cut) / (self.settings.sparsity - self._already_cut)
 
+    @property
+    def has_arrived(self) -> bool:
+        return self.share_done >= 1 and (self._goal.is_plain or self._shaping.state.progress >= 1)
+
     def begin_step(self, progress: Progress) -> None:
         noise = gates.logistic_noise(self.settings.seed, progress.step, self._ids)
         self._noise = self.settings.digs.noise * noise.to(self._device)

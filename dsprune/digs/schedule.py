@@ -48,7 +48,7 @@ class Schedule:
         if resumed and resumed.state["method"]:
             learner.restore(resumed)
         fixed, warned = settings.digs.c_g is not None, False
-        while progress.tokens < deadline and not (fixed and learner.share_done >= 1):
+        while progress.tokens < deadline and not (fixed and learner.has_arrived):
             if passed := self._missing_milestones(up_to=learner.reached):
                 learner.prepare_cut(max(passed), lambda: loop.recent_kl(trainer))
                 self._export_milestones(loop.save(trainer, learner, keep_as="milestone"), passed)

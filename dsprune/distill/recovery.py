@@ -31,6 +31,9 @@ def fine_tune(loop: Loop, start: StudentState, teacher: ModelSource) -> StudentS
         trainer = Trainer(loop.world, loop.settings, start, teacher, loop.settings.sft.tokens, supervised=True)
     _spend(loop, trainer)
     loop.progress.findings["sft_tokens"] = loop.progress.tokens - loop.progress.stage_start_tokens
+    loop.progress.findings["sft_epochs"] = (
+        loop.progress.row - loop.progress.sft_start_row
+    ) / loop.stream.rows_per_epoch
     return _end(loop, trainer, "sft-end", "done")
 
 

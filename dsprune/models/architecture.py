@@ -9,7 +9,7 @@ from typing import Any
 
 import torch
 import transformers
-from transformers.models.auto.modeling_auto import MODEL_MAPPING_NAMES
+from transformers.models.auto.modeling_auto import MODEL_FOR_CAUSAL_LM_MAPPING_NAMES, MODEL_MAPPING_NAMES
 
 from dsprune.models import modeling_sliced
 from dsprune.models.families import FAMILIES, Space, StockHeads
@@ -86,6 +86,8 @@ class Architecture:
                 "AutoModel": f"modeling_sliced.Sliced{MODEL_MAPPING_NAMES[config.model_type]}",
                 self.auto_class: f"modeling_sliced.Sliced{family.model_class}",
             }
+            if MODEL_FOR_CAUSAL_LM_MAPPING_NAMES.get(config.model_type) == family.model_class:
+                config.auto_map["AutoModelForCausalLM"] = config.auto_map[self.auto_class]
         return Architecture(config)
 
     def is_stock(self, layer: LayerShape, hidden_size: int) -> bool:

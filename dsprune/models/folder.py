@@ -8,6 +8,7 @@ from typing import Any
 
 import torch
 from huggingface_hub import snapshot_download
+from tokenizers import Tokenizer
 from transformers import AutoConfig, AutoTokenizer
 
 from dsprune.errors import UserError, blaming
@@ -57,6 +58,8 @@ def open_tokenizer(name: str) -> Any:
         tokenizer = AutoTokenizer.from_pretrained(folder, trust_remote_code=False)
         if (path := folder / "chat_template.json").exists():  # a processor's, which is the one that knows images
             tokenizer.chat_template = json.loads(path.read_bytes())["chat_template"]
+        if (path := folder / "config.json").exists():
+            _forget_tokens_beyond(tokenizer, json.loads(path.read_bytes()).get("vocab_size"))
         return tokenizer
 
 
@@ -100,6 +103,14 @@ def read_architecture(path: Path, name: str) -> Architecture:
 
 def fingerprint(model: ModelSource) -> str:
     return model.weights.fingerprint(model.architecture.shapes)
+
+
+def _forget_tokens_beyond(tokenizer: Any, rows: int | None) -> None:
+    """Gemma 3's text models share a tokenizer with an image token that they have no row for. It is then plain text."""
+    if rows and max(tokenizer.added_tokens_decoder, default=0) >= rows:
+        state = json.loads(tokenizer.backend_tokenizer.to_str())
+        state["added_tokens"] = [token for token in state["added_tokens"] if token["id"] < rows]
+        tokenizer._tokenizer = Tokenizer.from_str(json.dumps(state))
 
 
 def _renamed(family: Family, name: str) -> str:

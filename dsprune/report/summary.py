@@ -111,7 +111,11 @@ def _training_plan(settings: Settings, stream: Mixture) -> dict[str, str]:
             f"{' at the latest' if digs.c_g else ''}, then the cut and recovery"
         )
     if settings.sft.tokens:
-        rows["fine-tuning"] = f"the last {short(settings.sft.tokens)} tokens, lr {settings.sft.lr:g}"
+        supervised = stream.supervised()
+        epochs = settings.sft.tokens / supervised.tokens_in(supervised.rows_per_epoch)
+        rows["fine-tuning"] = (
+            f"the last {short(settings.sft.tokens)} tokens, {epochs:.2f} epochs, lr {settings.sft.lr:g}"
+        )
     return rows
 
 

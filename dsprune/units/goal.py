@@ -3,9 +3,12 @@
 import itertools
 import math
 from dataclasses import dataclass, replace
+from functools import cached_property
 
 from dsprune.models.architecture import Architecture, LayerShape
 from dsprune.units.layout import Units, prunable
+
+_Size = tuple[float, float]  # the weights of an average layer at the original width, and those of the tower
 
 
 @dataclass(frozen=True)
@@ -18,6 +21,7 @@ class Goal:
     uniform: bool = False  # all layers alike, in a stock config
     exact: LayerShape | None = None
     vision: bool = False  # the tower's FFN channels share the budget
+    least: Architecture | None = None  # a uniform model whose layers the result must contain
 
     @classmethod
     def per_layer(cls, origin: Architecture, sparsity: float, align: int) -> "Goal":
@@ -28,7 +32,7 @@ class Goal:
         return Units(architecture, self.origin, self.vision)
 
     def sparsity_of(self, architecture: Architecture) -> float:
-        return 1 - prunable(architecture, self.vision) / prunable(self.origin, self.vision)
+        return 1 - prunable(architecture, self.vision) / self._total
 
     @property
     def is_plain(self) -> bool:
@@ -38,45 +42,68 @@ class Goal:
     def parameters(self) -> float:
         """Of the whole model, nearly."""
         frame = self.frame
-        return frame.parameters - (self.sparsity - self.sparsity_of(frame)) * prunable(self.origin, self.vision)
+        return frame.parameters - (self.sparsity - self.sparsity_of(frame)) * self._total
 
     @property
     def frame(self) -> Architecture:
         """The model at the goal's depth and width, with whole layers."""
         return self.origin.with_layers(self.origin.layers[: self.layers], self.hidden_size)
 
-    def attention_shapes(self, architecture: Architecture, stock: bool = True) -> list[tuple[int, int]]:
-        """The numbers of KV groups and of query heads that all of a model's layers can be cut to."""
+    def attention_shapes(self, architecture: Architecture) -> list[tuple[int, int]]:
+        """The numbers of KV groups and of query heads that all of a model's layers can be cut to, in a stock config."""
         groups = min(layer.kv_heads for layer in architecture.layers)
         per_group = min(layer.heads // max(layer.kv_heads, 1) for layer in architecture.layers)
-        shapes = [(kv, kv * each) for kv in range(1, groups + 1) for each in range(1, per_group + 1)]
-        return [each for each in shapes if not stock or self.origin.is_stock(LayerShape(*each, 1), self.hidden_size)]
-
-    def on_the_way(self, sparsity: float, model: Architecture) -> "Goal":
-        """A stop between `model` and this goal. Depth, width and the rest each go about the same part of their way."""
-        if sparsity >= self.sparsity:
-            return self
-        origin, part = self.origin, math.log1p(-sparsity) / math.log1p(-self.sparsity)
-        depth, width, blocks = len(origin.layers), origin.hidden_size, origin.block_parameters
-
-        def whole(layers: int, hidden_size: int) -> float:
-            """The share that is kept with whole layers of average size."""
-            return 1 - (1 - layers / depth * hidden_size / width) * blocks / total
-
-        def reached(frame: tuple[int, int]) -> float:
-            return min(max(sparsity, 1 - most * whole(*frame)), 1 - least * whole(*frame))
-
-        def drawbacks(frame: tuple[int, int]) -> tuple[float, float]:
-            gone = zip(frame, (self.layers, self.hidden_size), (depth, width), strict=True)
-            off_course = sum(abs(math.log(now / first) - part * math.log(last / first)) for now, last, first in gone)
-            return round(abs(reached(frame) - sparsity), 3), off_course
-
-        total = prunable(origin, self.vision)
-        most = (1 - self.sparsity_of(model)) / whole(len(model.layers), model.hidden_size)
-        least = min((1 - self.sparsity) / whole(self.layers, self.hidden_size), most)
-        widths = [
-            *range(self.hidden_size, model.hidden_size, math.lcm(origin.width_step, self.align)),
-            model.hidden_size,
+        least = self.least.layers[0] if self.least else LayerShape(1, 1, 1)
+        shapes = itertools.product(
+            range(least.kv_heads, groups + 1), range(least.heads // least.kv_heads, per_group + 1)
+        )
+        return [
+            (kv, kv * each)
+            for kv, each in shapes
+            if self.origin.is_stock(LayerShape(kv, kv * each, 1), self.hidden_size)
         ]
-        frame = min(itertools.product(range(self.layers, len(model.layers) + 1), widths), key=drawbacks)
-        return replace(self, sparsity=reached(frame), layers=frame[0], hidden_size=frame[1], exact=None)
+
+    def on_the_way(self, sparsity: float, model: Architecture, final: Architecture | None = None) -> "Goal":
+        """A stop between `model` and this goal. Depth, width and the rest each go about the same part of their way.
+
+        A uniform goal needs the `final` shape, which the stop then contains.
+        """
+        origin, part = self.origin, math.log1p(-sparsity) / math.log1p(-self.sparsity)
+        step, stops = math.lcm(origin.width_step, self.align), []
+        for hidden_size in *range(self.hidden_size, model.hidden_size, step), model.hidden_size:
+            narrowed = replace(self, hidden_size=hidden_size, exact=None, least=final)
+            spans, layer_counts = self._spans(narrowed, model), range(self.layers, len(model.layers) + 1)
+            for layers, (least, most) in itertools.product(layer_counts, spans):
+                frame = layers * hidden_size / origin.hidden_size
+                low, high = (1 - (frame * layer + tower) / self._total for layer, tower in (most, least))
+                reached = min(max(sparsity, low), high)
+                sizes = (layers, self.layers, len(origin.layers)), (hidden_size, self.hidden_size, origin.hidden_size)
+                off_course = sum(
+                    abs(math.log(now / first) - part * math.log(last / first)) for now, last, first in sizes
+                )
+                stops.append((round(abs(reached - sparsity), 3), off_course, reached, layers, hidden_size))
+        *_, reached, layers, hidden_size = min(stops)
+        return replace(self, sparsity=reached, layers=layers, hidden_size=hidden_size, exact=None, least=final)
+
+    def _spans(self, stop: "Goal", model: Architecture) -> list[tuple[_Size, _Size]]:
+        """The ranges of size in which the stop can lie, with this goal still ahead."""
+        origin, now = self.origin, self._size(model)
+        if final := stop.least:
+            ends = (final.layers[0].ffn, final), (min(layer.ffn for layer in model.layers), model)
+            return [
+                tuple((origin.matrix_parameters(LayerShape(*heads, ffn)), self._size(end)[1]) for ffn, end in ends)  # type: ignore[misc]
+                for heads in stop.attention_shapes(model)
+            ]
+        layer, tower = self._size(origin)
+        share = (
+            (1 - self.sparsity) * self._total / (self.layers * layer * self.hidden_size / origin.hidden_size + tower)
+        )
+        return [((min(share * layer, now[0]), min(share * tower, now[1])), now)]
+
+    def _size(self, model: Architecture) -> _Size:
+        layer = model.block_parameters / len(model.layers) * self.origin.hidden_size / model.hidden_size
+        return layer, prunable(model, self.vision) - model.block_parameters
+
+    @cached_property
+    def _total(self) -> int:
+        return prunable(self.origin, self.vision)

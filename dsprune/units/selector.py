@@ -31,23 +31,17 @@ _Shapes = dict[Size, _Offer]
 
 def select(units: Units, values: Tensor, goal: Goal, sparsity: float | None = None) -> Tensor:
     """The mask that keeps the most value. At a lower `sparsity`, one from which the goal can still be reached."""
-    values, now = values.double().cpu(), goal.on_the_way(sparsity or goal.sparsity, units.architecture)
-    if not goal.uniform or now is goal:
-        return _select(units, values, now)
-    final = units.sliced(_select(units, values, goal))
-    layer = final.layers[0]
-    least = [(layer.kv_heads, layer.heads), (layer.ffn,), tuple(final.vision_ffn[:1])]
-    if now.attention_shapes(units.architecture):
-        mask = _select(units, values, now, least)
-        if abs(units.sparsity(mask) - now.sparsity) <= TOLERANCE and _covers_attention(units, mask, least[0]):
-            return mask
-    return _select(units, values, now, least, stock=False)
+    values = values.double().cpu()
+    if sparsity and sparsity < goal.sparsity:
+        final = units.sliced(_select(units, values, goal)) if goal.uniform else None
+        goal = goal.on_the_way(sparsity, units.architecture, final)
+    return _select(units, values, goal)
 
 
-def _select(units: Units, values: Tensor, goal: Goal, least: list[Size] | None = None, stock: bool = True) -> Tensor:
+def _select(units: Units, values: Tensor, goal: Goal) -> Tensor:
     numbers, mask = torch.arange(units.count), torch.zeros(units.count, dtype=torch.bool)
-    for kind, count in (units.layers(numbers), goal.layers), (units.width(numbers), goal.hidden_size):
-        mask[_ranked(kind, values)[:count]] = True
+    mask[_ranked(units.width(numbers), values)[: goal.hidden_size]] = True
+    units.layers(mask)[_kept_layers(units, values, goal)] = True
     cost = units.cost.clone()
     units.inner(cost).mul_(goal.hidden_size).div_(units.architecture.hidden_size)
     layers = [layer for layer, stays in zip(units.split(numbers), units.layers(mask), strict=True) if stays]
@@ -66,18 +60,31 @@ def _select(units: Units, values: Tensor, goal: Goal, least: list[Size] | None =
     if goal.uniform:
         window = min(step * len(layers) / 2, 0.9 * TOLERANCE * units.total_cost)
         sublayers = [_together(kind) for kind in kinds if kind]
-        allowed = goal.attention_shapes(units.architecture, stock)
-        sublayers[0] = _only(sublayers[0], [(goal.exact.kv_heads, goal.exact.heads)] if goal.exact else allowed)
+        heads = [(goal.exact.kv_heads, goal.exact.heads)] if goal.exact else goal.attention_shapes(units.architecture)
+        sublayers[0] = _only(sublayers[0], heads)
+        floors = [goal.least.layers[0].ffn, *goal.least.vision_ffn[:1]] if goal.least else []
+        for at, floor in enumerate(floors[: len(sublayers) - 1], 1):
+            sublayers[at] = _only(sublayers[at], (size for size in sublayers[at] if size[0] >= floor))
         sublayers[1] = _only(sublayers[1], [(width,) for width in exact] or sublayers[1])
-        for at, floor in enumerate((least or [])[: len(sublayers)]):
-            sublayers[at] = (
-                _only(sublayers[at], (size for size in sublayers[at] if _covers(size, floor))) or sublayers[at]
-            )
     offers = [list(shapes.values()) for shapes in sublayers]
     choices = choose([[offer[:2] for offer in own] for own in offers], (1 - goal.sparsity) * units.total_cost, window)
     for own, choice in zip(offers, choices, strict=True):
         mask[torch.cat(own[choice].units)] = True
     return mask
+
+
+def _kept_layers(units: Units, values: Tensor, goal: Goal) -> list[int]:
+    """The most valuable. Where those are too small to fill the budget, the smallest give way to the largest."""
+    model = units.architecture
+    order = units.layers(values).argsort(descending=True, stable=True).tolist()
+    kept, others = order[: goal.layers], order[goal.layers :]
+    sizes = [model.matrix_parameters(layer) * goal.hidden_size / model.hidden_size for layer in model.layers]
+    needed = (1 - goal.sparsity - TOLERANCE / 2) * units.total_cost - (units.cost.sum() - units.inner(units.cost).sum())
+    for largest in sorted(others, key=sizes.__getitem__, reverse=True):
+        smallest = min(kept, key=sizes.__getitem__)
+        if sum(sizes[index] for index in kept) < needed and sizes[largest] > sizes[smallest]:
+            kept[kept.index(smallest)] = largest
+    return kept
 
 
 def _attention_shapes(layer: LayerUnits, values: Tensor, cost: Tensor) -> _Shapes:
@@ -115,12 +122,3 @@ def _together(sublayers: list[_Shapes]) -> _Shapes:
 
 def _only(shapes: _Shapes, sizes: Iterable[Size]) -> _Shapes:
     return {size: shapes[size] for size in sizes}
-
-
-def _covers(size: Size, floor: Size) -> bool:
-    return size[0] >= floor[0] and size[-1] // size[0] >= floor[-1] // floor[0]
-
-
-def _covers_attention(units: Units, mask: Tensor, floor: Size) -> bool:
-    layer = units.sliced(mask).layers[0]
-    return _covers((layer.kv_heads, layer.heads), floor)

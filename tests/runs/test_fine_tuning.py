@@ -7,6 +7,7 @@ import torch
 import torch.nn.functional as F
 
 import dsprune
+from dsprune.data import Corpus, preparing
 from dsprune.distill.checkpoint import Checkpoint
 from tests import tiny
 from tests.runs.reading import load, rewind, scalars, text_of
@@ -64,6 +65,27 @@ def test_it_resumes_exactly(job, run, tmp_path, later):
     assert len({(each / "model" / "model.safetensors").read_bytes() for each in (run, tmp_path / "run")}) == 1
 
 
+def test_a_fork_from_before_it_goes_on_distilling(run, tmp_path):
+    (folder,) = run.glob("checkpoints/*-recover-end")
+    longer = dsprune.prune(fork=folder, out=tmp_path / "longer", tokens=8000, sft={"tokens": 500})
+    assert longer["sft_tokens"] == pytest.approx(500, abs=256)
+    assert "kl_before_sft" not in dsprune.prune(fork=folder, out=tmp_path / "none", tokens=7000, sft={"tokens": 0})
+    with pytest.raises(dsprune.UserError, match=r"sft\.tokens cannot be 6000"):
+        dsprune.prune(fork=folder, out=tmp_path / "short", tokens=8000)
+
+
+def test_enough_conversations_are_read_however_small_their_share(job, tmp_path, monkeypatch):
+    monkeypatch.setattr(preparing, "MIN_TOKENS_READ", 1)
+    sources, counts = list(map(str, job["data"])), []
+    for wanted in 0, 4000:
+        folder = tmp_path / str(wanted)
+        preparing.prepare(
+            sources, tiny.tokenizer(tiny.CHAT_TEMPLATE), folder, field=None, tokens=100, chat_tokens=wanted
+        )
+        counts.append(sum(shard.tokens for shard in Corpus(folder).shards if shard.kind == "chat"))
+    assert counts[0] < 4000 < counts[1]
+
+
 def test_a_share_of_cross_entropy_is_in_the_loss_and_a_fork_adds_fine_tuning(trained, text, chats, tmp_path):
     student = tiny.save(tiny.model(), tmp_path / "student", tiny.tokenizer(tiny.CHAT_TEMPLATE))
     train = {"cross_entropy": 0.25, "dense_steps": 1}
@@ -86,9 +108,11 @@ def test_a_share_of_cross_entropy_is_in_the_loss_and_a_fork_adds_fine_tuning(tra
         ({"sft": {"tokens": 10}}, "sft.tokens cannot be 10"),
         ({"sft": {"lr": 1e-5}}, "sft.lr needs sft.tokens"),
         ({"data": [], "own_text": None}, "needs --data"),
+        ({"seq_len": 16}, "Raise --seq-len"),
         ({"sft": {"tokens": 12_000}}, "DIGS trains"),
     ],
 )
 def test_settings_that_cannot_work_are_refused(job, tmp_path, changes, words):
     with pytest.raises(dsprune.UserError, match=words):
         dsprune.prune(out=tmp_path / "run", **job | changes)
+    assert not (tmp_path / "run").exists()

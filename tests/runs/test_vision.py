@@ -185,8 +185,10 @@ def test_packed_images_are_used_only_at_their_own_cap(folder, data, tmp_path, ca
         dsprune.prune(folder, data=tmp_path / "packed", out=tmp_path / "run", sparsity=0.3, images={"max_pixels": 9999})
 
 
-def test_a_model_that_sees_is_not_pruned_on_text_alone_unasked(folder, text, tmp_path):
-    for model, data in (folder, text), (folder, []), (tiny.save(tiny.model("gemma3"), tmp_path / "gemma"), text):
+def test_a_model_that_sees_is_not_pruned_on_text_alone_unasked(folder, text, data, tmp_path):
+    with pytest.raises(dsprune.UserError, match="none of the run's first rows"):
+        dsprune.prune(folder, data=[text, data], data_weights=[999, 1], out=tmp_path / "run", sparsity=0.3)
+    for model, files in (folder, text), (folder, []), (tiny.save(tiny.model("gemma3"), tmp_path / "gemma"), text):
         with pytest.raises(dsprune.UserError, match=r"takes images.*images\.text_only=true"):
-            dsprune.prune(model, data=data, out=tmp_path / "run", sparsity=0.3)
+            dsprune.prune(model, data=files, out=tmp_path / "run", sparsity=0.3)
         assert not (tmp_path / "run").exists()

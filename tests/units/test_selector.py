@@ -91,5 +91,6 @@ def test_the_goal_can_be_reached_from_every_stop_on_the_way(family, shape, seed)
         values = (units.cost + 1) * (2 * torch.randn(units.count, generator=torch.manual_seed(seed))).exp()
         model = units.sliced(select(units, values, goal, stop))
         assert goal.sparsity_of(model) == pytest.approx(stop, abs=0.005)
+        assert not (goal.uniform and model.is_per_layer)
     assert (len(model.layers), model.hidden_size, model.is_per_layer) == (6, 32, not shape)
     assert not goal.exact or set(model.layers) == {goal.exact}
