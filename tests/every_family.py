@@ -1,9 +1,8 @@
-from tests import tiny, tiny_vision
-
-SEEING = *tiny_vision.FAMILIES, "smolvlm"
+"""A small model of any family, and a run that takes it through every stage."""
 
 
-def save_any(family, folder):
+def job_for(family, folder, text):
+    job = JOB | {"model": str(save_any(family, folder / family))}
     if family in SEEING:
-        return tiny_vision.save(family, folder)
-    return tiny.save(tiny.model(family), folder, tiny.tokenizer(tiny.CHAT_TEMPLATE))
+        return job | {"data": str(tiny_vision.conversations(folder / "data", 60)), "images.prune_tower": True}
+    return job | {"data": str(text), "images.text_only": family == "gemma3"}

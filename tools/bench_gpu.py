@@ -97,7 +97,7 @@ def baseline(values: Values, layouts: Sequence[str] = BASELINE_LAYOUTS) -> Value
     teacher = deepspeed.initialize(model=teacher, config=dict(config))[0]
 
     def step(size: int) -> None:
-        for ids in torch.randint(dense.config.vocab_size, (rows, settings.seq_len), device=device).split(size):
+        for ids in torch.randint(dense.vocabulary, (rows, settings.seq_len), device=device).split(size):
             with torch.no_grad():
                 log_p = teacher(ids, use_cache=False).logits.float().log_softmax(-1).flatten(0, 1)
             log_q = student(ids, use_cache=False).logits.float().log_softmax(-1).flatten(0, 1)
@@ -133,7 +133,7 @@ def training(values: Values, gated: bool) -> Values:
         worth = units.cost * torch.rand(units.count)
         for part in (part for layer in units.split(worth) for part in layer):
             part *= 1 + torch.rand(())
-        student = student.sliced(select(units, worth, settings.sparsity, settings.align), torch.ones(units.count))
+        student = student.sliced(select(units, worth, job.goal), torch.ones(units.count))
     started = time.perf_counter()
     trainer = Trainer(world, settings, student, job.teacher, settings.tokens)
     store = CheckpointStore(run.checkpoints, world, 1, {})
@@ -149,7 +149,7 @@ def training(values: Values, gated: bool) -> Values:
     with closing(Loop(world, settings, job.text, job.text.held_out(1), store, monitor, Progress())) as loop:
         figures |= timed(partial(loop.step, trainer), settings.batch_tokens, flops)
         if gated:
-            learner = GateLearner(trainer, settings, units, settings.tokens, 1000)
+            learner = GateLearner(trainer, settings, job.goal, settings.tokens, 1000)
             figures["tokens_per_second_without_gates"] = figures["tokens_per_second"]
             figures |= timed(partial(loop.step, trainer, learner), settings.batch_tokens, flops)
     if loop.progress.findings.get("skipped_steps"):
@@ -177,7 +177,7 @@ def step_flops(student: Architecture, teacher: Architecture, seq_len: int, froze
 
     def forward(model: Architecture) -> tuple[int, int]:
         attention = sum(layer.heads for layer in model.layers) * model.head_dim * seq_len
-        return 2 * (model.block_parameters + attention), 2 * model.config.vocab_size * model.hidden_size
+        return 2 * (model.block_parameters + attention), 2 * model.vocabulary * model.hidden_size
 
     blocks, head = forward(student)
     return sum(forward(teacher)) + 3 * blocks + (3 - frozen_head) * head

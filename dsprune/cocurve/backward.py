@@ -19,6 +19,7 @@ from dsprune.cocurve.streaming import Context, StreamedModel, Sublayer
 from dsprune.data.sampling import draw
 from dsprune.distill.loss import Head, chunk_tokens
 from dsprune.errors import blaming
+from dsprune.parallel.hardware import spare_bytes
 
 
 class Trace(NamedTuple):
@@ -42,18 +43,24 @@ def walk_back(
     at_reader: Callable[[int, Tensor, Tensor], None] | None = None,
     at_input: Callable[[int, Tensor], None] | None = None,
 ) -> Iterator[tuple[Sublayer, Iterator[Trace]]]:
-    """The sublayers from last to first, each with a trace for every part. Their inputs wait in the folder `spill`.
+    """The sublayers from last to first, each with a trace for every part.
 
+    Their inputs wait on a GPU while it has room, and else in the folder `spill`.
     Reading a sublayer's traces is what carries the gradient through it, so all must be read, in order.
     `at_reader` is shown a part's number, the stream and its gradient wherever a norm reads it, and `at_input` the
     number and the gradient at which the walk ends.
     """
     with files.scratch(spill):
         hidden, contexts = model.enter(calibration.parts)
+        room = spare_bytes(calibration.world.device) // sum(part.nbytes for part in hidden)
+        held: dict[str, list[Tensor]] = {}
         with calibration.world.agreeing():
             for sublayer in model.sublayers():
-                with blaming(f"Cannot write activations to {spill}"):
-                    save_file({str(at): part.contiguous() for at, part in enumerate(hidden)}, spill / sublayer.name)
+                if len(held) < room:
+                    held[sublayer.name] = hidden
+                else:
+                    with blaming(f"Cannot write activations to {spill}"):
+                        save_file({str(at): part.contiguous() for at, part in enumerate(hidden)}, spill / sublayer.name)
                 hidden = list(map(sublayer, hidden, contexts))
         grads: list[Tensor] = []
         for final, part, draws in zip(hidden, calibration.parts, calibration.draws, strict=True):
@@ -64,8 +71,9 @@ def walk_back(
                 at_reader(len(grads) - 1, final.detach(), grads[-1])
         for sublayer in model.sublayers(reverse=True):
             if not sublayer.is_empty:
-                stored = load_file(spill / sublayer.name)
-                hidden = [stored[str(at)].to(grad.device) for at, grad in enumerate(grads)]
+                if not (hidden := held.pop(sublayer.name, [])):
+                    stored = load_file(spill / sublayer.name)
+                    hidden = [stored[str(at)].to(grad.device) for at, grad in enumerate(grads)]
                 watchers = (at_reader and partial(at_reader, at) for at in range(len(grads)))
                 yield sublayer, map(partial(_trace, sublayer), hidden, grads, contexts, calibration.real, watchers)
         for at, grad in enumerate(grads if at_input else ()):

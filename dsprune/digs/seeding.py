@@ -21,7 +21,8 @@ def initial_logits(units: Units, values: Tensor | None, goal: Goal, open_logit: 
         openness[own[order]] = (costs[order].cumsum(0) / (CANDIDATES * max(to_go, 1e-9))).clamp(0, 1).float()
 
     frame = goal.layers / len(model.layers) * goal.hidden_size / model.hidden_size
-    leaves = numbers[(units.cost > 0) & ~torch.isin(numbers, units.parent)]
+    groups = torch.cat([layer.groups for layer in units.split(numbers)])
+    leaves = numbers[(units.cost > 0) & ~torch.isin(numbers, groups)]
     rank(leaves, units.cost[leaves], units.cost.sum().item() - (1 - goal.sparsity) * units.total_cost / frame)
     for own, kept in (units.layers(numbers), goal.layers), (units.width(numbers), goal.hidden_size):
         rank(own, torch.ones(len(own)), len(own) - kept)

@@ -45,6 +45,10 @@ class Shaping:
         for channels in units.vision(self._fixed):
             channels[:] = not goal.vision
         self._pin({"layers": goal.layers, "width": goal.hidden_size}, logits)
+        for kind in "layers", "width":
+            if self.state.pins[kind][0] == self._pools[kind].numel():  # it loses nothing, and should take no time
+                self._fixed[self._pools.pop(kind)] = True
+                del self.state.pins[kind]
         shapes = [(goal.exact.kv_heads, goal.exact.heads)] if goal.exact else goal.attention_shapes(units.architecture)
         if goal.uniform and len(shapes) == 1:
             self.pin_attention(*shapes[0], logits)
@@ -52,7 +56,9 @@ class Shaping:
         all_open = self.as_if_arrived(torch.ones_like(logits).double())
         self.has_free_units = units.sparsity(all_open).item() < goal.sparsity - 1e-4
         if not self.has_free_units:
-            self._fixed[:-1] |= ~torch.isin(numbers, torch.cat([self._pools[k].flatten() for k in self.state.pins]))
+            self._fixed[:-1] |= ~torch.isin(
+                numbers, torch.cat([numbers[:0], *(self._pools[kind].flatten() for kind in self.state.pins)])
+            )
 
     @property
     def awaits_attention(self) -> bool:
@@ -66,7 +72,10 @@ class Shaping:
         """With `solve`, the shifts are found anew. They hold for as long as the logits stay as they are."""
         padded = torch.cat([logits, logits.new_full([1], -2 * OPEN)]).where(~self._fixed, OPEN)
         for kind, pools in self._pools.items():
-            own, sizes = padded[pools], (pools < self._units.count).sum(1, keepdim=True)
+            own, sizes = (
+                padded.gather(0, pools.flatten()).view_as(pools),
+                (pools < self._units.count).sum(1, keepdim=True),
+            )
             if pin := self.state.pins.get(kind):
                 final, first, since = pin
                 part = (self.state.progress - since) / (1 - since) if since < 1 else 1

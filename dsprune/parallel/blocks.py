@@ -1,5 +1,6 @@
 """Making a model's decoder blocks fast: the attention kernel, compilation and recomputation."""
 
+import math
 from collections import defaultdict
 from collections.abc import Callable
 from functools import partial
@@ -10,7 +11,8 @@ import torch._functorch.config
 from torch import Tensor, nn
 from torch.utils.checkpoint import checkpoint
 from transformers import AttentionInterface, AttentionMaskInterface
-from transformers.masking_utils import eager_mask
+from transformers.integrations.sdpa_attention import repeat_kv
+from transformers.masking_utils import eager_mask, sdpa_mask
 
 from dsprune.models.architecture import Architecture, LayerShape
 from dsprune.parallel.hardware import has_compiler
@@ -18,6 +20,8 @@ from dsprune.parallel.hardware import has_compiler
 MATMUL_ATTENTION_MAX_LENGTH = 1024
 # Compiling one shape takes some seconds and saves about a fifth of its time, so it repays about this much work.
 _BREAK_EVEN_FLOPS = {"cpu": 1.5e13, "cuda": 2e16}
+# On a GPU, a graph over symbolic sizes runs as fast, and a model needs a few. They take as long as this many shapes.
+_SYMBOLIC_COST = {"cpu": math.inf, "cuda": 10}
 
 
 def choose_attention(model: Any, device: torch.device, dtype: torch.dtype, seq_len: int) -> None:
@@ -26,6 +30,20 @@ def choose_attention(model: Any, device: torch.device, dtype: torch.dtype, seq_l
         AttentionInterface.register("dsprune_matmul", matmul_attention)
         AttentionMaskInterface.register("dsprune_matmul", eager_mask)
         config._attn_implementation = "dsprune_matmul"
+    elif device.type == "cuda":
+        AttentionInterface.register("dsprune_fused", fused_attention)
+        AttentionMaskInterface.register("dsprune_fused", sdpa_mask)
+        config._attn_implementation = "dsprune_fused"
+
+
+def fused_attention(
+    module: nn.Module, query: Tensor, key: Tensor, value: Tensor, mask: Tensor | None, scaling: float, **_: Any
+) -> tuple[Tensor, None]:
+    """The stock one reads the group size from the module, which would make a graph for each."""
+    if not (plain := mask is None):  # no fast kernel takes both groups and a mask
+        key, value = (repeat_kv(each, query.shape[1] // each.shape[1]) for each in (key, value))
+    attend = nn.functional.scaled_dot_product_attention
+    return attend(query, key, value, mask, is_causal=plain, scale=scaling, enable_gqa=plain).transpose(1, 2), None
 
 
 def uses_matmul_attention(config: Any, device: str, value_bytes: int, seq_len: int) -> bool:
@@ -69,14 +87,38 @@ def compile_blocks(
     alike: dict[LayerShape, list[nn.Module]] = defaultdict(list)
     for block, shape in zip(blocks, architecture.layers, strict=True):
         alike[shape].append(block)
+    if len(alike) > (cost := _SYMBOLIC_COST[device.type]):
+        if repays_compiling(2 * passes * architecture.block_parameters / cost, device, policy):
+            for block in blocks:
+                block.forward = _symbolic(_compiled(block.forward), block, architecture)  # type: ignore[method-assign]
+        return
     for shape, group in alike.items():
         if repays_compiling(2 * passes * len(group) * architecture.matrix_parameters(shape), device, policy):
             for block in group:
                 block.forward = _compiled(block.forward)  # type: ignore[method-assign]
 
 
+def _symbolic(graph: Callable[..., Any], block: nn.Module, architecture: Architecture) -> Callable[..., Any]:
+    """Marks the sizes that pruning changes, so that blocks share their graphs."""
+    torch._dynamo.config.force_parameter_static_shapes = False
+    torch._dynamo.config.force_nn_module_property_static_shapes = False
+    family = architecture.family
+    for name, parameter in block.named_parameters(f"{family.layers}.0"):
+        if place := family.locate(name):
+            torch._dynamo.maybe_mark_dynamic(parameter, place[2])
+    outputs = list(map(block.get_submodule, family.outputs))
+
+    def run(*args: Any, **kwargs: Any) -> Any:
+        for output in outputs:
+            if (gate := getattr(output, "gate", None)) is not None:
+                torch._dynamo.maybe_mark_dynamic(gate, 0)
+        return graph(*args, **kwargs)
+
+    return run
+
+
 def _compiled(forward: Callable[..., Any]) -> Callable[..., Any]:
-    # Every shape gets its own graph, since graphs over symbolic head counts run slower than none.
+    # Every shape gets its own graph unless its sizes are marked.
     torch._dynamo.config.recompile_limit = torch._dynamo.config.accumulated_recompile_limit = 1024
     # Saving a transposed view of a weight for the backward pass would keep it gathered until then.
     torch._functorch.config.recompute_views = True

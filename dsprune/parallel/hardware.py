@@ -48,6 +48,14 @@ def memory_bytes(device: torch.device, local_ranks: int) -> int:
     return memory // local_ranks
 
 
+def spare_bytes(device: torch.device) -> int:
+    """What may stay on a GPU now, instead of waiting on disk. On a CPU, the page cache does that."""
+    if device.type != "cuda":
+        return 0
+    usable = torch.cuda.mem_get_info(device)[0] + torch.cuda.memory_reserved(device)
+    return (usable - torch.cuda.memory_allocated(device)) * 3 // 5
+
+
 def peak_memory_bytes(device: torch.device) -> int:
     """Of this process so far."""
     if device.type == "cuda":

@@ -4,16 +4,21 @@ from dataclasses import dataclass
 from functools import cached_property
 from typing import Any
 
+import torch
+
 from dsprune.config import Settings
 from dsprune.console import gibibytes
 from dsprune.errors import DoesNotFit
 from dsprune.manifest import Outset
 from dsprune.models.architecture import Architecture, LayerShape
-from dsprune.parallel.blocks import uses_matmul_attention
+from dsprune.parallel.blocks import repays_compiling, uses_matmul_attention
 from dsprune.parallel.ds_config import ds_values
 from dsprune.parallel.hardware import CHUNK_LOGITS, Machine
 
 _ENOUGH_TOKENS = {"cpu": 2048, "cuda": 16384}  # matrix products gain nothing from more
+# Tokens × a block's weights at which a GPU takes as long over a block as Python does. Below that it waits.
+_BUSY = 4e11
+_RECOMPUTING = 1.2  # times as long
 _PROCESS_BYTES = {"cpu": 0.55 * 2**30, "cuda": 2 * 2**30}  # the libraries; the CUDA context and NCCL's buffers
 _OFFLOAD = " --ds-config ds_configs/zero3-offload.json moves the optimizer off the GPU."
 _HEADROOM = 0.9  # the share of the memory that the defaults fill
@@ -35,14 +40,18 @@ class Footprint:
         given = settings.micro_batch
         if not given and (accumulation := self._ds.get("gradient_accumulation_steps")):
             given = -(-rows // int(accumulation))
-        most = max(1, _ENOUGH_TOKENS[self.machine.kind] * settings.tp // settings.seq_len)
-        sizes = [given] if given else [size for size in range(most, 0, -1) if rows % size == 0]
+        block = self.student.block_parameters / len(self.student.layers) / settings.tp
+        busy = _BUSY / block * (self.machine.kind == "cuda")
+        most = max(1, int(max(busy, _ENOUGH_TOKENS[self.machine.kind] * settings.tp)) // settings.seq_len)
+        sizes = [given] if given else [size for size in range(min(most, rows), 0, -1) if rows % size == 0]
         recomputing, frugal = (
             [False, True] if flag is None else [flag] for flag in (runtime.recompute, runtime.frugal)
         )
         choices = [(size, again, lean) for again in recomputing for size in sizes for lean in frugal]  # fastest first
         if self.machine.kind == "cpu":
             choices.sort(key=lambda each: (each[2], each[1]))  # there, frugality halves the speed
+        else:
+            choices.sort(key=lambda each: max(1, busy / (each[0] * settings.seq_len)) * _RECOMPUTING ** each[1])
         choice = next((each for each in choices if sum(self.training(*each).values()) <= room), choices[-1])
         self._refuse_beyond_memory("Training", self.training(*choice), _OFFLOAD * (self.machine.kind == "cuda"))
         return dict(zip(("micro_batch", "runtime.recompute", "runtime.frugal"), choice, strict=True))
@@ -141,6 +150,11 @@ class Footprint:
         kept = 1 - self._already_cut
 
         def saved(layer: LayerShape) -> float:
+            if self._is_compiled:
+                inner = (
+                    3 * layer.ffn + ((2 + settings.uses_gates) * layer.heads + 2 * layer.kv_heads) * student.head_dim
+                )
+                return tokens * width * (kept * inner + 4 * student.hidden_size)
             inner = (4 + settings.uses_gates) * layer.ffn + (3 + settings.uses_gates) * layer.heads * student.head_dim
             inner += 2 * layer.kv_heads * student.head_dim + plain_products * layer.heads * settings.seq_len
             return tokens * (width * (kept * inner / tp + 2 * student.hidden_size) + 2 * (4 + width) * stream)
@@ -159,6 +173,14 @@ class Footprint:
 
     def _offloads(self, what: str) -> bool:
         return self.machine.kind == "cuda" and self._ds.get(f"zero_optimization.offload_{what}.device") == "cpu"
+
+    @cached_property
+    def _is_compiled(self) -> bool:
+        """On a GPU, and even in a stage with a tenth of the tokens and ten shapes to compile."""
+        settings, machine = self.settings, self.machine
+        flops = 6 * settings.tokens / machine.ranks * (1 - settings.sparsity) * self.student.block_parameters / 100
+        usual = machine.kind == "cuda" and settings.tp == 1
+        return usual and repays_compiling(flops, torch.device("cuda"), settings.runtime.compile)
 
     @cached_property
     def _ds(self) -> dict[str, Any]:

@@ -147,6 +147,7 @@ def join_world(tp: int = 1, timeout: timedelta = DEFAULT_TIMEOUT) -> World:
             rank=rank,
             world_size=size,
             timeout=timeout,
+            device_id=device if device.type == "cuda" else None,  # or NCCL guesses it from the rank
         )
         atexit.register(_leave_world)
     control = dist.new_group(backend="gloo", timeout=timeout)

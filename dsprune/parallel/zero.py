@@ -9,6 +9,7 @@ import deepspeed
 import torch
 from deepspeed import utils as zero_api
 from deepspeed.runtime.utils import combine_grad_norm_groups
+from deepspeed.runtime.zero.partition_parameters import ZeroParamStatus
 from torch import Tensor, nn
 
 from dsprune.models.weights import MOMENTS, Tensors
@@ -20,6 +21,7 @@ from dsprune.parallel.world import World
 def start_deepspeed() -> None:
     zero_api.logger.setLevel(logging.ERROR)
     deepspeed.ops.__compatible_ops__["deepspeed_shm_comm"] = False  # a minute of compiling that training never uses
+    zero_api.nvtx.enable_nvtx = False  # thousands of calls a micro-batch, for a profiler that is not there
     deepspeed.init_distributed(verbose=False)
 
 
@@ -83,7 +85,22 @@ def start_engine(module: nn.Module, optimizer: torch.optim.Optimizer, config: di
 
     if team.size > 1:
         engine.optimizer._get_norm_groups = team_norms
+    if world.data.size == 1 and engine.zero_max_reuse_distance() and not engine.optimizer.offload_param:
+        _gather_once_a_step(engine)
     return engine
+
+
+def _gather_once_a_step(engine: Any) -> None:
+    """With one shard, gathering copies nothing, and ZeRO-3's hooks on every block only keep a GPU waiting."""
+    engine.optimizer.parameter_offload._remove_module_hooks()
+    parameters = list(engine.module.parameters())
+
+    @torch.no_grad()
+    def gather(*_: Any) -> None:
+        if released := [each for each in parameters if each.ds_status == ZeroParamStatus.NOT_AVAILABLE]:
+            released[0].all_gather_coalesced(released).wait()
+
+    engine.module.register_forward_pre_hook(gather)
 
 
 def restore_masters(model: nn.Module, weights: Tensors, world: World) -> None:

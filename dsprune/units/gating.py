@@ -8,6 +8,7 @@ from collections.abc import Callable
 from functools import partial
 from typing import Any
 
+import torch
 from torch import Tensor
 
 from dsprune.models.families import Space
@@ -53,6 +54,7 @@ class GatedModel:
         self._vision = [gate_inputs(projection) for projection in tower.outputs] if tower else []
         if tower:
             tower.is_gated = True
+        torch.compiler.reset()  # a graph that was compiled without hooks does not notice them, and would skip the gates
 
     def set(self, gates: Tensor) -> None:
         """Use these gates, one a unit, from the next forward pass on."""

@@ -45,21 +45,15 @@ class Units:
         self.count = sum(self._kinds)
         # The matrix entries that belong to a unit and to none inside it, at the present hidden size.
         self.cost = torch.zeros(self.count, dtype=torch.float64)
-        # The unit whose removal takes this one along, or -1.
-        self.parent = torch.full((self.count,), -1)
-        matrices, hidden, numbers = architecture.family.matrices, architecture.hidden_size, torch.arange(self.count)
-        for cost, parent, number, layer in zip(
-            self.split(self.cost), self.split(self.parent), self.split(numbers), self.layers(numbers), strict=True
-        ):
+        matrices, hidden = architecture.family.matrices, architecture.hidden_size
+        for cost in self.split(self.cost):
             cost.groups[:] = matrices(Space.KV) * architecture.head_dim * hidden
             cost.heads[:] = matrices(Space.QUERY) * architecture.head_dim * hidden
             cost.channels[:] = matrices(Space.FFN) * hidden
-            parent.heads[:] = number.groups[:, None]
-            parent.groups[:] = parent.channels[:] = layer
-        for cost_of_channels in self.vision(self.cost):
-            cost_of_channels[:] = vision * architecture.vision_channel_parameters
+        for channels in self.vision(self.cost):
+            channels[:] = vision * architecture.vision_channel_parameters
         self.total_cost = float(prunable(origin or architecture, vision))
-        self._on_device: dict[torch.device, tuple[Tensor, Tensor]] = {}
+        self._costs: dict[torch.device, Tensor] = {}
 
     def split(self, vector: Tensor) -> list[LayerUnits]:
         parts = self.inner(vector).split(self._sizes)
@@ -85,14 +79,18 @@ class Units:
 
     def nested(self, gates: Tensor) -> Tensor:
         """Each unit's gate times the gates of the units that contain it."""
-        parent, nested = self._tables(gates.device)[1], gates
-        for _ in "group", "layer":
-            nested = gates * torch.cat([nested, gates.new_ones(1)]).gather(0, parent)
-        return nested
+        # Broadcast, not indexed: CUDA adds up the gradients of a repeated index one after another.
+        parts = []
+        for layer, gate in zip(self.split(gates), self.layers(gates), strict=True):
+            groups = layer.groups * gate
+            parts += [groups, (groups[:, None] * layer.heads).flatten(), layer.channels * gate]
+        return torch.cat([*parts, gates[self._kinds[0] :]])
 
     def kept_cost(self, keep: Tensor) -> Tensor:
         """The weights that a mask keeps, or that independent keep probabilities keep on average."""
-        kept = self.nested(keep.double()) * self._tables(keep.device)[0]
+        if keep.device not in self._costs:
+            self._costs[keep.device] = self.cost.to(keep.device)
+        kept = self.nested(keep.double()) * self._costs[keep.device]
         return self.inner(kept).sum() * self.width(keep).double().mean() + self._kind(kept, 1).sum()
 
     def sparsity(self, keep: Tensor) -> Tensor:
@@ -127,9 +125,3 @@ class Units:
 
     def _kind(self, vector: Tensor, number: int) -> Tensor:
         return vector.narrow(0, sum(self._kinds[:number]), self._kinds[number])
-
-    def _tables(self, device: torch.device) -> tuple[Tensor, Tensor]:
-        """Costs, and parents with a place past the end for none."""
-        if device not in self._on_device:
-            self._on_device[device] = self.cost.to(device), (self.parent % (self.count + 1)).to(device)
-        return self._on_device[device]

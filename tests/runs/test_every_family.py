@@ -7,38 +7,20 @@ import torch
 from safetensors.torch import load_file
 
 from dsprune.models.families import FAMILIES
-from tests import ranks, tiny_vision
-from tests.every_family import SEEING, save_any
+from tests import ranks
+from tests.every_family import job_for
 from tests.launch import STRICT
 from tests.runs.prune_each import prune_each
 from tests.runs.reading import scalars
-
-JOB = {
-    "method": "cocurve+digs",
-    "sparsity": 0.7,
-    "layers": 2,
-    "hidden_size": 40,
-    "tokens": 21 * 192,
-    "own_text": 0,
-    "seq_len": 96,
-    "batch_tokens": 192,
-    "dtype": "float32",
-    "cocurve": {"cut_share": 0.4, "step": 1, "curvature_tokens": 800, "refit_tokens": 1300, "batch_tokens": 96},
-    "train": {"eps": 1e-6, "cross_entropy": 0.2, "freeze_embeddings": False, "validation_tokens": 192},
-}
 
 
 @pytest.fixture(scope="module")
 def runs(text, tmp_path_factory):
     folder = tmp_path_factory.mktemp("families")
     (folder / "strict.json").write_text(json.dumps({"zero_optimization": STRICT}))
-    pictures = tiny_vision.conversations(folder, 120)
     layouts = {1: [], 2: []}
     for number, family in enumerate(FAMILIES):
-        job = JOB | {"model": str(save_any(family, folder / family)), "ds_config": str(folder / "strict.json")}
-        job |= {"data": str(text), "images.text_only": family == "gemma3"}
-        if family in SEEING:
-            job |= {"data": str(pictures), "images.prune_tower": True}
+        job = job_for(family, folder, text) | {"ds_config": str(folder / "strict.json")}
         for tp, jobs in layouts.items():
             by_tokens = {"runtime.sequence_parallel": tp > 1 and number % 2 == 1}
             jobs.append(job | by_tokens | {"tp": tp, "out": str(folder / f"{family}-{tp}")})

@@ -8,7 +8,10 @@ import torch
 from safetensors.torch import load_file
 
 import dsprune
+from dsprune.models.families import FAMILIES
+from dsprune.parallel import blocks
 from tests import launch, tiny
+from tests.every_family import job_for
 from tests.runs.reading import block_weights, held_out_kl, load, rewind, scalars
 
 pytestmark = pytest.mark.gpu
@@ -53,7 +56,7 @@ def test_bfloat16_reports_the_truth_on_conversations(name, trained, chats, tmp_p
     ids=["compiled", "offloaded"],
 )
 def test_compiling_and_offloading_change_no_step(change, trained, text, tmp_path):
-    job = DIGS | {"data": text, "dtype": "float32"}
+    job = DIGS | {"data": text, "dtype": "float32", "layers": 2, "hidden_size": 42, "sparsity": 0.55}
     dsprune.prune(trained, out=tmp_path / "plain", **job)
     dsprune.prune(trained, out=tmp_path / "changed", **job | change)
     for curve in "train/loss", "train/grad_norm", "gates/sparsity":
@@ -74,6 +77,21 @@ def test_every_family_writes_its_own_text(family, tmp_path):
     dense = tiny.save(tiny.model(family), tmp_path / "dense", tiny.tokenizer(tiny.CHAT_TEMPLATE))
     summary = dsprune.prune(dense, out=tmp_path / "run", **TRAINING | {"own_text": 1})
     assert dsprune.evaluate(tmp_path / "run")["kl"] == pytest.approx(summary["kl"], rel=0.1)
+
+
+@pytest.mark.parametrize("family", FAMILIES)
+def test_every_family_is_cut_in_depth_and_width_and_fine_tuned(family, text, tmp_path):
+    job = job_for(family, tmp_path, text) | {"dtype": "bfloat16", "tokens": 25 * 192, "sft.tokens": 4 * 192}
+    summary = dsprune.prune(out=tmp_path / "run", **job | {"train.validation_tokens": 4096})
+    assert dsprune.evaluate(tmp_path / "run", dtype="float32")["kl"] == pytest.approx(summary["kl"], rel=0.1)
+
+
+def test_layers_that_share_a_compiled_graph_train_as_eager_ones_do(trained, chats, tmp_path, monkeypatch):
+    monkeypatch.setitem(blocks._SYMBOLIC_COST, "cuda", 1)
+    job = TRAINING | {"data": chats, "dtype": "float32", "runtime.recompute": True, "align": 8, "sparsity": 0.33}
+    for policy in "never", "always":
+        dsprune.prune(trained, out=tmp_path / policy, **job | {"runtime.compile": policy})
+    assert scalars(tmp_path / "always")["train/loss"] == pytest.approx(scalars(tmp_path / "never")["train/loss"], 0.02)
 
 
 def test_a_dry_run_and_the_plan_agree_on_the_card(trained, text, tmp_path):

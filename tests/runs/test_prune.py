@@ -3,6 +3,7 @@
 import json
 import shutil
 import weakref
+from functools import partial
 
 import pyarrow as pa
 import pyarrow.parquet as pq
@@ -241,6 +242,14 @@ def test_compiled_blocks_train_as_eager_ones_do(text, tmp_path, recompute):
     assert scalars(tmp_path / "always")["train/loss"] == pytest.approx(
         scalars(tmp_path / "never")["train/loss"], rel=5e-3, abs=1e-6
     )
+
+
+def test_gates_reach_blocks_that_were_compiled_in_the_dense_steps(text, tmp_path, monkeypatch):
+    monkeypatch.setattr(torch, "compile", partial(torch.compile, backend="eager"))
+    folder, options = tiny.save(tiny.model(num_hidden_layers=1), tmp_path / "model"), {"runtime.compile": "always"}
+    torch._dynamo.reset()
+    dsprune.prune(folder, data=text, out=tmp_path / "run", own_text=0, train={"dense_steps": 2}, **SHORT | options)
+    assert max(scalars(tmp_path / "run")["gates/distill_grad_norm"].values()) > 0
 
 
 @pytest.mark.parametrize("method", ["digs", "cocurve"])
