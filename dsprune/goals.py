@@ -120,7 +120,7 @@ def _sparsity(goal: Goal, settings: Settings) -> float:
         raise UserError(f"The layers of {settings.model} differ in size, so --layers needs --sparsity or --params too.")
     if goal.uniform:
         ffn = min(layer.ffn for layer in origin.layers)
-        shapes = [goal.exact] if goal.exact else [LayerShape(*each, ffn) for each in goal.attention_shapes(origin)]
+        shapes = [goal.exact or LayerShape(*each, ffn) for each in goal.attention_shapes(origin)]
         frame = origin.with_layers([max(shapes, key=origin.matrix_parameters)] * goal.layers, goal.hidden_size)
     return round(goal.sparsity_of(frame), 9)
 

@@ -44,32 +44,43 @@ class _Lesson(NamedTuple):
         return (self.target - (self.hidden + output)).flatten(0, 1).mul_(self.scales)
 
 
-@torch.no_grad()
-def refit(
-    sliced: StreamedModel, dense: StreamedModel, kept: Tensor, calibration: Calibration, lr: float
-) -> Iterator[tuple[str, Tensor]]:
-    """The new tensors of the blocks, the same on every rank. `kept` is the mask that makes `sliced` of `dense`."""
-    for part in calibration.parts:
-        see(part.images, sliced.tower, dense.tower)
-    hidden, contexts = sliced.enter(calibration.parts)
-    for sublayer, targets in zip(sliced.sublayers(), _targets(dense, kept, calibration), strict=True):
-        lessons = list(map(_Lesson, hidden, contexts, targets, map(token_scales, targets, calibration.real)))
-        if lr and not sublayer.is_empty:
-            _descend(sublayer, lessons, lr * (_ATTENTION_LR if sublayer.space is Space.QUERY else 1), calibration.world)
-        features = list(map(sublayer.features, hidden, contexts))
-        if not sublayer.is_empty:
-            _solve_output(sublayer, sliced.source, lessons, features, calibration)
-        del lessons, targets
-        for index, feature in enumerate(features):
-            hidden[index] = sublayer.update(feature).add_(hidden[index])
-        yield from (
-            (name, sliced.source.joined(name, parameter.data)) for name, parameter in sublayer.parameters.items()
-        )
+class Refit:
+    def __init__(
+        self, sliced: StreamedModel, dense: StreamedModel, ids: Tensor, calibration: Calibration, lr: float
+    ) -> None:
+        """`ids` are the numbers that the units of `sliced` have in `dense`."""
+        self._sliced, self._dense, self._ids, self._calibration, self._lr = sliced, dense, ids, calibration, lr
+        self.hidden: list[Tensor] = []  # the stream of each part, as far as the refit has come
+
+    @torch.no_grad()
+    def __iter__(self) -> Iterator[tuple[str, Tensor]]:
+        """The new tensors of the blocks, the same on every rank."""
+        sliced, dense, calibration, lr = self._sliced, self._dense, self._calibration, self._lr
+        for part in calibration.parts:
+            see(part.images, sliced.tower, dense.tower)
+        hidden, contexts = sliced.enter(calibration.parts)
+        self.hidden = hidden
+        for sublayer, targets in zip(sliced.sublayers(), _targets(dense, self._ids, calibration), strict=True):
+            lessons = list(map(_Lesson, hidden, contexts, targets, map(token_scales, targets, calibration.real)))
+            if lr and not sublayer.is_empty:
+                _descend(
+                    sublayer, lessons, lr * (_ATTENTION_LR if sublayer.space is Space.QUERY else 1), calibration.world
+                )
+            features = list(map(sublayer.features, hidden, contexts))
+            if not sublayer.is_empty:
+                _solve_output(sublayer, sliced.source, lessons, features, calibration)
+            del lessons, targets
+            for index, feature in enumerate(features):
+                hidden[index] = sublayer.update(feature).add_(hidden[index])
+            yield from (
+                (name, sliced.source.joined(name, parameter.data)) for name, parameter in sublayer.parameters.items()
+            )
 
 
-def _targets(dense: StreamedModel, kept: Tensor, calibration: Calibration) -> Iterator[list[Tensor]]:
+def _targets(dense: StreamedModel, ids: Tensor, calibration: Calibration) -> Iterator[list[Tensor]]:
     """The dense stream for each sublayer that stays. An FFN also stands in for any removed layers right after it."""
     units = Units(dense.source.architecture)
+    kept = torch.zeros(units.count, dtype=torch.bool).index_fill(0, ids, True)
     stays, channels = [*units.layers(kept).tolist(), True], units.width(kept).to(calibration.world.device)
     hidden, contexts = dense.enter(calibration.parts)
     for sublayer in dense.sublayers():

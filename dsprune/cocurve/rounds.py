@@ -9,8 +9,9 @@ from tqdm import tqdm
 
 from dsprune.cocurve.curvature import measure
 from dsprune.cocurve.depth import TOKEN_SHARE, removal_kl
-from dsprune.cocurve.refit import refit
+from dsprune.cocurve.refit import Refit
 from dsprune.cocurve.stage import Stage
+from dsprune.cocurve.trials import with_heads_chosen
 from dsprune.cocurve.vision import ready_to_thin
 from dsprune.cocurve.width import ready_to_narrow
 from dsprune.config import Settings
@@ -56,7 +57,8 @@ def prune_in_rounds(stage: Stage) -> StudentState:
 def _cut_and_refit(stage: Stage, student: StudentState, rounds: list[Round]) -> None:
     model, plan, units = student.model, rounds[-1], stage.goal.units(student.model.architecture)
     values = _values(stage, model, rounds)
-    mask = stage.world.on_main(lambda: select(units, values, stage.goal, plan.sparsity))
+    goal = with_heads_chosen(stage, student, values, plan.measured_rows)
+    mask = stage.world.on_main(lambda: select(units, values, goal, plan.sparsity))
     narrows, thins = not units.width(mask).all(), not all(map(torch.all, units.vision(mask)))
     if narrows or thins:
         streamed, measured = stage.streamed(model), stage.calibration(plan.measured_rows)
@@ -67,9 +69,8 @@ def _cut_and_refit(stage: Stage, student: StudentState, rounds: list[Round]) -> 
         del streamed, measured
     sliced, ids = slice_model(model, mask), student.unit_ids[mask]
     dense, fitted = (stage.streamed(each, stage.world.tensor) for each in (stage.dense, sliced))
-    kept = torch.zeros(Units(stage.dense.architecture).count, dtype=torch.bool).index_fill(0, ids, True)
     calibration = stage.calibration(plan.refitted_rows, stage.refit_batch_rows, stage.world.data)
-    blocks = refit(fitted, dense, kept, calibration, stage.settings.cocurve.refit_lr)
+    blocks = iter(Refit(fitted, dense, ids, calibration, stage.settings.cocurve.refit_lr))
     stage.write_round(len(rounds), sliced, blocks, iter([("ids", ids), ("values", values[mask])]))
 
 

@@ -20,7 +20,10 @@ class Judge:
         self._expected: list[Head] = teacher.heads(self._parts)
 
     def __call__(self, model: StreamedModel) -> list[Quality]:
-        sums = map(compare, model.heads(self._parts), self._expected, (part.labels for part in self._parts))
+        return self.score(model.heads(self._parts))
+
+    def score(self, heads: Sequence[Head]) -> list[Quality]:
+        sums = map(compare, heads, self._expected, (part.labels for part in self._parts))
         return [
             Quality.of(self._world.total(*rows.sum(0).tolist())) for rows in torch.stack([*sums]).split(self._counts)
         ]

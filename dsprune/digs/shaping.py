@@ -49,7 +49,7 @@ class Shaping:
             if self.state.pins[kind][0] == self._pools[kind].numel():  # it loses nothing, and should take no time
                 self._fixed[self._pools.pop(kind)] = True
                 del self.state.pins[kind]
-        shapes = [(goal.exact.kv_heads, goal.exact.heads)] if goal.exact else goal.attention_shapes(units.architecture)
+        shapes = goal.attention_shapes(units.architecture)
         if goal.uniform and len(shapes) == 1:
             self.pin_attention(*shapes[0], logits)
         # Where the pinned pools meet the budget by themselves, λ has nothing to do.

@@ -20,6 +20,7 @@ class Goal:
     hidden_size: int
     uniform: bool = False  # all layers alike, in a stock config
     exact: LayerShape | None = None
+    heads: tuple[int, int] | None = None  # KV groups and query heads, once they are chosen
     vision: bool = False  # the tower's FFN channels share the budget
     least: Architecture | None = None  # a uniform model whose layers the result must contain
 
@@ -51,6 +52,8 @@ class Goal:
 
     def attention_shapes(self, architecture: Architecture) -> list[tuple[int, int]]:
         """The numbers of KV groups and of query heads that all of a model's layers can be cut to, in a stock config."""
+        if self.exact or self.heads:
+            return [(self.exact.kv_heads, self.exact.heads)] if self.exact else [self.heads]  # type: ignore[list-item]
         groups = min(layer.kv_heads for layer in architecture.layers)
         per_group = min(layer.heads // max(layer.kv_heads, 1) for layer in architecture.layers)
         least = self.least.layers[0] if self.least else LayerShape(1, 1, 1)
@@ -71,7 +74,7 @@ class Goal:
         origin, part = self.origin, math.log1p(-sparsity) / math.log1p(-self.sparsity)
         step, stops = math.lcm(origin.width_step, self.align), []
         for hidden_size in *range(self.hidden_size, model.hidden_size, step), model.hidden_size:
-            narrowed = replace(self, hidden_size=hidden_size, exact=None, least=final)
+            narrowed = replace(self, hidden_size=hidden_size, exact=None, heads=None, least=final)
             spans, layer_counts = self._spans(narrowed, model), range(self.layers, len(model.layers) + 1)
             for layers, (least, most) in itertools.product(layer_counts, spans):
                 frame = layers * hidden_size / origin.hidden_size
@@ -83,7 +86,9 @@ class Goal:
                 )
                 stops.append((round(abs(reached - sparsity), 3), off_course, reached, layers, hidden_size))
         *_, reached, layers, hidden_size = min(stops)
-        return replace(self, sparsity=reached, layers=layers, hidden_size=hidden_size, exact=None, least=final)
+        return replace(
+            self, sparsity=reached, layers=layers, hidden_size=hidden_size, exact=None, heads=None, least=final
+        )
 
     def _spans(self, stop: "Goal", model: Architecture) -> list[tuple[_Size, _Size]]:
         """The ranges of size in which the stop can lie, with this goal still ahead."""

@@ -60,8 +60,7 @@ def _select(units: Units, values: Tensor, goal: Goal) -> Tensor:
     if goal.uniform:
         window = min(step * len(layers) / 2, 0.9 * TOLERANCE * units.total_cost)
         sublayers = [_together(kind) for kind in kinds if kind]
-        heads = [(goal.exact.kv_heads, goal.exact.heads)] if goal.exact else goal.attention_shapes(units.architecture)
-        sublayers[0] = _only(sublayers[0], heads)
+        sublayers[0] = _only(sublayers[0], goal.attention_shapes(units.architecture))
         floors = [goal.least.layers[0].ffn, *goal.least.vision_ffn[:1]] if goal.least else []
         for at, floor in enumerate(floors[: len(sublayers) - 1], 1):
             sublayers[at] = _only(sublayers[at], (size for size in sublayers[at] if size[0] >= floor))

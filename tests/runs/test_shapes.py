@@ -8,9 +8,12 @@ from transformers import AutoModelForCausalLM
 
 import dsprune
 from dsprune.cli import main
+from dsprune.cocurve import rounds
+from dsprune.cocurve.curvature import measure
 from dsprune.config import parse_settings, read_settings_file
 from dsprune.goals import settle_goal
 from dsprune.models.folder import open_model
+from dsprune.units.layout import Units
 from dsprune.units.selector import select
 from dsprune.units.slicing import slice_model
 from tests import tiny
@@ -94,3 +97,23 @@ def test_a_shaped_run_resumes_exactly_and_its_settings_repeat_it(trained, text, 
 def test_the_published_protocol_refuses_other_shapes(trained, text, tmp_path):
     with pytest.raises(dsprune.UserError, match=r"use cocurve\.protocol=rounds"):
         dsprune.prune(trained, data=text, out=tmp_path / "run", layers=2, cocurve={"protocol": "published"})
+
+
+def test_a_uniform_head_count_is_chosen_by_its_measured_kl(trained, text, tmp_path, monkeypatch):
+    """Here the curvature claims that heads are worth nothing."""
+    model = load(trained)
+    for layer in model.model.layers:
+        layer.self_attn.o_proj.weight.data *= 10
+        layer.mlp.down_proj.weight.data[:, ::2] = 0
+
+    def underrating(streamed, *arguments):
+        figures = measure(streamed, *arguments)
+        for layer in (each for figure in figures for each in Units(streamed.source.architecture).split(figure)):
+            layer.heads[:] = 0
+            layer.channels.add_(1e-9)
+        return figures
+
+    monkeypatch.setattr(rounds, "measure", underrating)
+    folder, options = tiny.save(model, tmp_path / "model"), METHODS["cocurve"] | {"shape": "uniform"}
+    summary = dsprune.prune(folder, data=text, out=tmp_path / "run", sparsity=0.25, **options)
+    assert summary["layers"][0]["heads"] == 6
