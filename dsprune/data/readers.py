@@ -50,7 +50,7 @@ def read_files(
     limit: int | None,
     *,
     judge: TextEncoder | None = None,
-    chat_tokens: int = 0,
+    chat_tokens: float = 0,
 ) -> Iterator[Document]:
     """Every document, or about `limit` tokens of them, from the start of each file in proportion to its size.
 
