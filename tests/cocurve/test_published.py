@@ -13,8 +13,10 @@ from dsprune.cocurve.published import protocol
 from dsprune.cocurve.published.features import by_ablation, by_backward
 from dsprune.cocurve.published.groups import Groups
 from dsprune.cocurve.streaming import StreamedModel
+from dsprune.models.families import Space
 from dsprune.models.folder import open_model
 from dsprune.parallel.world import join_world
+from dsprune.units.gating import GatedModel
 from dsprune.units.layout import Units
 from tests import launch, tiny
 from tests.runs.reading import block_weights, load, text_of
@@ -92,6 +94,25 @@ def test_with_small_ablations_the_matrix_predicts_the_kl_of_small_changes(run, t
         measured = (log_p.exp() * (log_p - masked_logits(stock, ids, 1 - x).log_softmax(-1))).sum(-1).mean().item()
         assert (x @ fisher @ x).item() / 2 == pytest.approx(measured, rel=0.03)
         assert (x.square() @ fisher.diagonal()).item() / 2 != pytest.approx(measured, rel=0.1)
+
+
+@pytest.mark.parametrize("family", ["gemma2", "gpt2"])
+def test_ablation_and_repair_work_through_caps_output_norms_and_fused_projections(family, text, tmp_path):
+    folder = tiny.save(tiny.model(family), tmp_path / "model")
+    job = JOB | {"data": text, "own_text": 0, "cocurve.curvature_tokens": 512, "published.interaction": 0}
+    plain, repaired = (
+        dsprune.prune(folder, out=tmp_path / how, **job | {"published.repair": how}) for how in ("none", "refine")
+    )
+    assert repaired["kl"] < plain["kl"]
+    model, groups, calibration = streamed(folder, tmp_path / "none")
+    energies = sum(each.square().sum(1) for each in by_ablation(model, groups, calibration, strength=0.002)).cpu() / 512
+    stock, ids = load(folder).double(), calibration.parts[0].input_ids.cpu()
+    stock.set_attn_implementation("eager")
+    log_p, gated = stock(ids).logits.log_softmax(-1), GatedModel(stock, groups.units, layers=False, width=False)
+    for group, energy in list(zip(groups.all, energies, strict=True))[::4]:
+        gated.set(torch.ones(groups.units.count).index_fill(0, group.members[group.space is Space.QUERY :], 0.99))
+        measured = (log_p.exp() * (log_p - stock(ids).logits.log_softmax(-1))).sum(-1).mean().item()
+        assert 0.01**2 * energy.item() / 2 == pytest.approx(measured, rel=0.05)
 
 
 def test_two_ranks_find_the_same_matrix_and_model_on_work_that_does_not_divide(run, trained, text, tmp_path):

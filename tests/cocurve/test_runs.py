@@ -54,12 +54,14 @@ def test_a_streamed_model_equals_the_whole_one(family, run, tmp_path):
     torch.testing.assert_close(head.capped(head.hidden @ head.weight.T), whole(part.input_ids).logits.flatten(0, 1))
 
 
-def test_saliency_equals_the_mask_gradients_of_stock_transformers(trained, run, tmp_path):
-    source, world = open_model(str(trained)), join_world()
+@pytest.mark.parametrize("family", ["llama", "gemma2", "phi3"])
+def test_saliency_equals_the_mask_gradients_of_stock_transformers(family, run, tmp_path):
+    folder = tiny.save(tiny.model(family), tmp_path / "model")
+    source, world = open_model(str(folder)), join_world()
     calibration = Calibration.share(Corpus(run / "data").held_out(64, 256), world, 4, seeds=range(4))
-    alone, _ = measure(StreamedModel(source, torch.float32, world.device, 64), calibration, tmp_path)
+    alone, _ = measure(StreamedModel(source, torch.float32, world.device, 64), calibration, tmp_path / "spill")
 
-    model, masks = AutoModelForCausalLM.from_pretrained(trained).to(world.device), []
+    model, masks = AutoModelForCausalLM.from_pretrained(folder, attn_implementation="eager").to(world.device), []
     for layer in model.model.layers:
         for projection, count in (layer.self_attn.o_proj, 6), (layer.mlp.down_proj, 88):
             masks.append(torch.ones(4, 64, count, device=world.device, requires_grad=True))
@@ -192,7 +194,20 @@ def test_a_small_budget_goes_to_recovery_and_resumes(run, trained, text, tmp_pat
     torch.testing.assert_close(weights(tmp_path), finished, atol=0, rtol=0)
 
 
-@pytest.mark.parametrize("family", tiny.FAMILIES)
+@pytest.mark.parametrize("family", ["gemma2", "gpt2"])
+@pytest.mark.parametrize("lr", [0, 0.05])
+def test_the_refit_helps_behind_output_norms_and_in_a_narrower_model(family, lr, text, tmp_path):
+    folder = tiny.save(tiny.model(family), tmp_path / "model")
+    options = {"sparsity": 0.4, "hidden_size": 40, "seq_len": 64, "own_text": 0, "dtype": "float32"}
+    dsprune.prune(folder, data=text, out=tmp_path / "run", cocurve={"step": 1, "refit_lr": lr}, **options)
+    source, (ids,) = open_model(str(folder)), (load_file(path)["ids"] for path in tmp_path.glob("run/cocurve/*/units*"))
+    mask = torch.zeros(Units(source.architecture).count, dtype=torch.bool).index_fill(0, ids, True)
+    models = load(tmp_path / "run/model"), slice_model(source, mask).load(torch.float32, torch.device("cpu"))
+    fitted, unfitted = (held_out_kl(model, folder, tmp_path / "run") for model in models)
+    assert fitted < 0.6 * unfitted
+
+
+@pytest.mark.parametrize("family", ["llama", "qwen3", "gemma2", "gpt2"])
 def test_no_data_no_tokens_and_nearly_nothing_left(family, tmp_path):
     folder = tiny.save(tiny.model(family), tmp_path / "model")
     summary = dsprune.prune(folder, sparsity=0.95, seq_len=32, out=tmp_path / "run")

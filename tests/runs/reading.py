@@ -37,7 +37,8 @@ def load(folder):
 
 
 def block_weights(model):
-    return sum(parameter.numel() for parameter in model.model.layers.parameters() if parameter.ndim == 2)
+    blocks = model.transformer.h if hasattr(model, "transformer") else model.model.layers
+    return sum(parameter.numel() for parameter in blocks.parameters() if parameter.ndim == 2)
 
 
 @torch.no_grad()

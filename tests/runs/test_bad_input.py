@@ -4,7 +4,7 @@ import shutil
 from pathlib import Path
 
 import pytest
-from transformers import GPT2Config
+from transformers import MixtralConfig
 
 from dsprune.cli import main
 from tests import tiny
@@ -48,7 +48,7 @@ CASES = {
     "empty data": (write("text.jsonl", ""), "", "text.jsonl: the file is empty"),
     "cut-off data": (halve("text.jsonl"), "", "text.jsonl"),
     "wrong field": (None, "--field body", "body"),
-    "unsupported model": (lambda: GPT2Config().save_pretrained("model"), "", "Supported: llama, mistral, qwen2"),
+    "unsupported model": (lambda: MixtralConfig().save_pretrained("model"), "", "Supported: llama, mistral, qwen2"),
     "cut-off weights": (halve("model/model.safetensors"), "", "model.safetensors is missing, cut off"),
     "cut-off config": (halve("model/config.json"), "", "config.json"),
     "cut-off tokenizer": (halve("model/tokenizer.json"), "", "tokenizer of"),

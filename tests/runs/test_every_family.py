@@ -24,15 +24,17 @@ def runs(text, tmp_path_factory):
         for tp, jobs in layouts.items():
             by_tokens = {"runtime.sequence_parallel": tp > 1 and number % 2 == 1}
             jobs.append(job | by_tokens | {"tp": tp, "out": str(folder / f"{family}-{tp}")})
+    by_rows = {"out": str(folder / "qwen2_5_vl-by-rows")}  # so that at times only one rank has an image
+    layouts[2].append(layouts[1][list(FAMILIES).index("qwen2_5_vl")] | by_rows)
     with ranks.Ranks(1, folder / "alone.log", prune_each, layouts[1]) as alone:
         ranks.run(2, folder / "split.log", prune_each, layouts[2])
         assert alone.statuses() == [0], alone.log.read_text()[-6000:]
     return folder
 
 
-@pytest.mark.parametrize("family", FAMILIES)
-def test_tp_2_equals_one_process(runs, family):
-    alone, split = (runs / f"{family}-{tp}" for tp in (1, 2))
+@pytest.mark.parametrize(("family", "layout"), [*((family, 2) for family in FAMILIES), ("qwen2_5_vl", "by-rows")])
+def test_two_ranks_equal_one_process(runs, family, layout):
+    alone, split = runs / f"{family}-1", runs / f"{family}-{layout}"
     summary = json.loads((alone / "summary.json").read_text())
     assert (len(summary["layers"]), summary["hidden_size"]) == (2, 40)
     assert summary["sparsity"] == pytest.approx(0.7, abs=0.005)
