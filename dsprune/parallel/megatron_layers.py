@@ -108,6 +108,8 @@ def _split_vocabulary(model: Any, split: Split, team: Team) -> None:
     table.vocab_start_index, table.vocab_end_index = rows.start, rows.stop
     if split.architecture.family.scaled_embeddings:
         table.register_forward_hook(partial(_scale_embeddings, scale=split.architecture.hidden_size**0.5))
+    if (padding := model.get_input_embeddings().padding_idx) is not None:
+        table.register_forward_hook(partial(_hold_padding_row, padding=padding))
     model.set_input_embeddings(table)
     head.weight = table.weight if tied else nn.Parameter(torch.empty_like(table.weight))  # read by the fused loss
 
@@ -124,6 +126,11 @@ def _options(team: Team, sequence_parallel: bool = False) -> dict[str, Any]:
 
 def _scale_embeddings(_table: nn.Module, _inputs: Any, embedded: Tensor, scale: float) -> Tensor:
     return embedded * torch.tensor(scale).to(embedded.dtype)  # rounded first, as the stock table's is
+
+
+def _hold_padding_row(_table: nn.Module, inputs: tuple[Tensor], embedded: Tensor, padding: int) -> Tensor:
+    """The stock table gives it no gradient. Where the row is zeros, the norms would send a huge one."""
+    return embedded.where(inputs[0][..., None] != padding, embedded.detach())
 
 
 def _enter_team(_norm: nn.Module, _inputs: Any, hidden: Tensor, team: Team, seq_len: int | None) -> Tensor:
