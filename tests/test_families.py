@@ -8,12 +8,14 @@ import transformers
 from safetensors.torch import load_file, save_file
 
 from dsprune.errors import UserError
+from dsprune.export import reference
 from dsprune.export.hf import export_hf
 from dsprune.models.families import FAMILIES
 from dsprune.models.folder import open_model, open_tokenizer
 from dsprune.units.gating import GatedModel, gate_inputs
 from dsprune.units.goal import Goal
 from dsprune.units.layout import Units
+from dsprune.units.padding import pad_model, stock_layer, unpad_model
 from dsprune.units.selector import select
 from dsprune.units.slicing import slice_model
 from tests import tiny, tiny_vision
@@ -103,6 +105,22 @@ def test_a_uniform_export_needs_no_remote_code(folder, inputs, layers, hidden_si
     assert not list((tmp_path / "uniform").glob("*.py"))
     assert not {"auto_map", "layer_shapes"} & json.loads((tmp_path / "uniform" / "config.json").read_text()).keys()
     assert_alike(load(tmp_path / "uniform"), masked(folder, mask), inputs)
+
+
+@torch.no_grad()
+def test_padding_to_a_stock_config_changes_nothing_and_can_be_undone(folder, inputs, tmp_path):
+    source = open_model(str(folder))
+    mask = random_mask(Units(source.architecture), 5, **CUTS["empty sublayers"])
+    sliced = slice_model(source, mask)
+    own = sliced.architecture
+    tower = [max(own.vision_ffn, default=0)] * len(own.vision_ffn)
+    export_hf(pad_model(sliced, [stock_layer(own)] * len(own.layers), tower), tmp_path / "padded")
+    assert not list((tmp_path / "padded").glob("*.py"))
+    assert_alike(stock := load(tmp_path / "padded"), masked(folder, mask), inputs)
+    back = unpad_model(open_model(str(tmp_path / "padded")), own)
+    torch.testing.assert_close(dict(back.weights), dict(sliced.weights), atol=0, rtol=0)
+    ids = torch.arange(10, 29)[None]
+    torch.testing.assert_close(reference.logits(sliced, ids), stock(input_ids=ids).logits, atol=5e-5, rtol=0)
 
 
 def test_gpt2_is_read_as_it_was_first_published(tmp_path):
