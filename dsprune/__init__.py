@@ -8,13 +8,15 @@ from dsprune.errors import UserError
 if TYPE_CHECKING:
     from dsprune.digs.hook import GNCLOpt
     from dsprune.evaluation import evaluate
+    from dsprune.exporting import export_model
     from dsprune.pipeline import prune
     from dsprune.planning import plan
 
-__all__ = ["GNCLOpt", "UserError", "evaluate", "plan", "prune"]
+__all__ = ["GNCLOpt", "UserError", "evaluate", "export_model", "plan", "prune"]
 _HOMES = {
     "GNCLOpt": "dsprune.digs.hook",
     "evaluate": "dsprune.evaluation",
+    "export_model": "dsprune.exporting",
     "plan": "dsprune.planning",
     "prune": "dsprune.pipeline",
 }

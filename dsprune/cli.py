@@ -11,16 +11,16 @@ import warnings
 from collections.abc import Sequence
 from functools import partial
 from pathlib import Path
-from typing import Any
+from typing import Any, get_args
 
 import yaml
 
-from dsprune.config import flag, parse_count, read_settings_file, schema
+from dsprune.config import ExportFormat, Padding, StoredType, flag, parse_count, read_settings_file, schema
 from dsprune.errors import LostRank, UserError, blaming
 from dsprune.forking import settings_from
 from dsprune.gpus import GPUS
 
-_LISTS = ("data", "data_weights", "milestones")
+_LISTS = ("data", "data_weights", "milestones", "runtimes")
 FLAGS = [key for key in schema() if "." not in key and key not in ("model", "align")]
 
 
@@ -94,6 +94,18 @@ def _parser() -> argparse.ArgumentParser:
     evaluate.add_argument("--json", action="store_true", help="Print JSON instead of a table.")
     evaluate.set_defaults(command=_evaluate)
 
+    export = commands.add_parser("export", help="write a run, model or checkpoint for transformers, llama.cpp or Megatron")
+    export.add_argument("source", metavar="SOURCE", help="A run, a model, or a checkpoint: ours, Megatron's or ZeRO's.")
+    export.add_argument("--out", type=Path, required=True, help="A new folder, or for gguf a new file.")
+    export.add_argument("--format", choices=get_args(ExportFormat), help="By default hf, or gguf if --out ends so.")
+    export.add_argument("--pad", choices=get_args(Padding), help="With hf, add zeros: up to a stock config, or for vLLM.")
+    export.add_argument("--mask", type=Path, metavar="FILE", help="Remove the units that this JSON file lists.")
+    export.add_argument("--sparsity", type=float, help="Where to cut a checkpoint. By default, where its gates stand.")
+    export.add_argument("--like", metavar="MODEL", help="The config and tokenizer of a Megatron or ZeRO checkpoint.")
+    export.add_argument("--dtype", choices=get_args(StoredType), help="By default, the original model's.")
+    export.add_argument("--no-check", dest="check", action="store_false", help="Do not compare it with its source.")
+    export.set_defaults(command=_export)
+
     data = commands.add_parser("data", help="pack, index or inspect data").add_subparsers(
         required=True, metavar="COMMAND"
     )
@@ -150,6 +162,12 @@ def _evaluate(options: argparse.Namespace) -> None:
     names = "dense", "data", "field", "seq_len", "tokens", "dtype"
     result = evaluate(options.pruned, **{name: getattr(options, name) for name in names})
     print(json.dumps(result) if options.json else describe(result))
+
+
+def _export(options: argparse.Namespace) -> None:
+    from dsprune.exporting import describe, export_model
+
+    print(describe(export_model(**{name: value for name, value in vars(options).items() if name != "command"})))
 
 
 def _build(how: str, options: argparse.Namespace) -> None:

@@ -46,6 +46,10 @@ def _listed(value: Any) -> Any:
     return value if isinstance(value, list | tuple) else [value]
 
 
+def _split_at_commas(value: Any) -> Any:
+    return sorted({word.strip() for each in _listed(value) for word in str(each).split(",")} - {""})
+
+
 def _path_as_text(value: Any) -> Any:
     return str(value) if isinstance(value, Path) else value
 
@@ -58,6 +62,10 @@ NonNegative = Annotated[float, Field(ge=0)]
 Share = Annotated[float, Field(gt=0, lt=1)]
 Location = Annotated[str, BeforeValidator(_path_as_text), Field(min_length=1)]
 DTypeName = Literal["float32", "bfloat16"]
+Runtime = Literal["vllm", "gguf"]
+ExportFormat = Literal["hf", "gguf", "megatron"]
+Padding = Literal["stock", "vllm"]
+StoredType = Literal["float32", "bfloat16", "float16"]
 
 
 def _by_rule(description: str) -> Any:
@@ -161,6 +169,10 @@ class Settings(Section):
     shape: Literal["per-layer", "uniform"] = _by_rule("`per-layer` (best quality), or `uniform` for a stock config.")
     layers: Count | None = Field(None, description="Layers to keep. Unset: all.")
     hidden_size: Count | None = Field(None, description="Channels of the residual stream to keep. Unset: all.")
+    runtimes: Annotated[list[Runtime], BeforeValidator(_split_at_commas)] = Field(
+        [], description="`vllm`, `gguf` or `vllm,gguf`: keep to shapes that these serve and quantize well."
+    )
+    serving_tp: Count = Field(1, description="With `--for vllm`, the GPUs over which the result must split.")
     tokens: Budget = Field(0, description="All the training tokens that the run may spend, such as 250k or 100B.")
     method: Literal["cocurve", "digs", "cocurve+digs"] = _by_rule(
         "`cocurve`, `digs`, `cocurve+digs`, or `auto` to choose by the budget."
@@ -214,6 +226,8 @@ class Settings(Section):
     def _parts_agree(self) -> Self:
         if self.images.prune_tower and self.images.text_only:
             raise ValueError("setting images.prune_tower needs images, so it cannot go with images.text_only")
+        if self.serving_tp > 1 and "vllm" not in self.runtimes:
+            raise ValueError("setting --serving-tp needs --for vllm")
         if self.sft.tokens > self.tokens:
             raise ValueError(f"sft.tokens, {self.sft.tokens:,}, are part of --tokens, which is only {self.tokens:,}")
         if self.sparsity and any(milestone >= self.sparsity for milestone in self.milestones):
@@ -269,8 +283,8 @@ class Settings(Section):
 
 
 def flag(key: str) -> str:
-    """`from` cannot be the name of a Python argument, so its setting is `fork`."""
-    return "--from" if key == "fork" else f"--{key.replace('_', '-')}"
+    """`from` and `for` cannot be the names of Python arguments."""
+    return "--" + {"fork": "from", "runtimes": "for"}.get(key, key.replace("_", "-"))
 
 
 def schema(section: type[BaseModel] = Settings, prefix: str = "") -> dict[str, Any]:

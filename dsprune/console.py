@@ -20,3 +20,8 @@ def short(count: float) -> str:
         if count >= scale:
             return f"{count / scale:.4g}{suffix}"
     return f"{count:.0f}"
+
+
+def table(rows: dict[str, str]) -> str:
+    width = max(map(len, rows))
+    return "\n".join(f"  {name:{width}}  {text}" for name, text in rows.items())

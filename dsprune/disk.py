@@ -40,7 +40,7 @@ def run_bytes(settings: Settings, student: Architecture, periodic: bool) -> floa
 def check_disk(folder: Path, needed: float) -> None:
     if needed > (free := shutil.disk_usage(folder).free):
         raise UserError(
-            f"This run writes about {gibibytes(needed)}, and the disk of --out {folder} has {gibibytes(free)} free."
+            f"This writes about {gibibytes(needed)}, and the disk of --out {folder} has {gibibytes(free)} free."
         )
 
 

@@ -8,7 +8,7 @@ from typing import Any
 import torch
 
 from dsprune.config import DTypeName, ImageSettings, parse_settings
-from dsprune.console import short
+from dsprune.console import short, table
 from dsprune.data import Batch, Corpus, Imaging, check_sources, prepare
 from dsprune.distill.pair import Pair, Quality, micro_batches
 from dsprune.errors import UserError
@@ -17,7 +17,6 @@ from dsprune.models.source import ModelSource
 from dsprune.models.tower import Tower
 from dsprune.parallel.hardware import check_fits, fast_dtype, reuse_freed_memory
 from dsprune.report.speed import serving_speeds
-from dsprune.report.summary import table
 from dsprune.run_folder import RunFolder
 from dsprune.units.layout import prunable
 

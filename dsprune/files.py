@@ -19,8 +19,8 @@ def remove(path: Path) -> None:
         path.unlink(missing_ok=True)
 
 
-def size(folder: Path) -> int:
-    return sum(path.stat().st_size for path in folder.rglob("*"))
+def size(path: Path) -> int:
+    return sum(each.stat().st_size for each in [path, *path.rglob("*")] if each.is_file())
 
 
 def sync(path: Path) -> None:

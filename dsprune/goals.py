@@ -3,6 +3,7 @@
 import math
 from dataclasses import replace
 
+from dsprune import serving
 from dsprune.config import Settings, TargetSettings, flag, parse_settings
 from dsprune.console import short
 from dsprune.errors import UserError
@@ -21,7 +22,7 @@ def settle_goal(settings: Settings, origin: Architecture) -> tuple[Settings, Goa
     vision = settings.images.prune_tower
     if vision and not origin.vision_ffn:
         raise UserError(f"images.prune_tower is set, but {settings.model} has no image encoder that can be pruned.")
-    settings = settings.with_defaults({"shape": "uniform" if settings.target_config else "per-layer"})
+    settings = serving.with_shape(settings, origin)
     layers, hidden = settings.layers or len(origin.layers), settings.hidden_size or origin.hidden_size
     goal = Goal(origin, 0, 1, layers, hidden, settings.shape == "uniform", vision=vision)
     if settings.target_config:
@@ -30,12 +31,15 @@ def settle_goal(settings: Settings, origin: Architecture) -> tuple[Settings, Goa
     elif any(dict(settings.target).values()):
         raise UserError("The target.* settings record what --target-config says, and mean nothing without it.")
     _check_frame(goal, settings)
-    goal = replace(goal, sparsity=_sparsity(goal, settings), align=settings.align or _alignment(goal))
+    goal = serving.constrained(goal, settings)
+    align = settings.align or math.lcm(_alignment(goal), serving.ffn_step(origin, settings))
+    goal = replace(goal, sparsity=_sparsity(goal, settings), align=align)
     for sparsity in goal.sparsity, *settings.milestones:
         _check_reachable(goal, sparsity, settings)
     if settings.sparsity and abs(settings.sparsity - goal.sparsity) > 1e-6:  # a run's config.yaml has both
         other = flag("params" if settings.params else "target_config")
         raise UserError(f"--sparsity {settings.sparsity:g} and {other} are two goals. Give one.")
+    serving.check(goal, settings)
     return settings.with_defaults({"sparsity": goal.sparsity, "align": goal.align}), goal
 
 
@@ -152,8 +156,9 @@ def _check_reachable(goal: Goal, sparsity: float, settings: Settings) -> None:
     asked, nearest = f"A sparsity of {sparsity:g}", f"{reached:.4g}"
     if settings.params and is_goal:
         asked, nearest = f"--params {short(settings.params)}", str(round(replace(goal, sparsity=reached).parameters))
+    served = f", in shapes for {' and '.join(settings.runtimes)}" * bool(settings.runtimes)
     raise UserError(
         f"{asked} cannot be reached with {goal.layers} {'uniform ' * goal.uniform}layers, a hidden size of "
-        f"{goal.hidden_size}, whole heads and FFN widths in multiples of {goal.align}: the nearest is {nearest}. "
+        f"{goal.hidden_size}, whole heads and FFN widths in multiples of {goal.align}{served}: the nearest is {nearest}. "
         "Ask for another, or change --layers, --hidden-size or the multiple (--set align=N)."
     )

@@ -1,5 +1,6 @@
 """`prune`: from settings to a sliced model."""
 
+import json
 import shutil
 import time
 from contextlib import ExitStack
@@ -10,7 +11,7 @@ from typing import Any
 import torch
 from tqdm import tqdm
 
-from dsprune import disk, files
+from dsprune import disk, files, serving
 from dsprune.assessment import assess
 from dsprune.cocurve import protocols
 from dsprune.cocurve.stage import Stage
@@ -25,7 +26,12 @@ from dsprune.parallel.hardware import memory_bytes, peak_memory_bytes, release_m
 from dsprune.parallel.world import World, join_world
 from dsprune.preparation import Job, prepare
 from dsprune.report import summary
+from dsprune.report.card import write_card
+from dsprune.report.history import History
+from dsprune.report.outcome import sizes
 from dsprune.run_folder import RunFolder
+from dsprune.units.layout import Units
+from dsprune.units.mask_file import write_mask
 
 _NO_TRAINING: dict[str, Any] = {
     "tokens": 0,
@@ -58,7 +64,8 @@ def prune_with(settings: Settings, dry_run: bool) -> dict[str, Any]:
         if dry_run:
             result = _rehearse(job, run, world)
         elif not (result := world.on_main(run.read_summary)):
-            world.on_main(lambda: run.begin(job.settings, job.text.fingerprint))
+            dense_config = json.loads(job.goal.origin.config.to_json_string())
+            world.on_main(lambda: run.begin(job.settings, job.text.fingerprint, dense_config))
             result = _run(job, run, world) | _peak_memory(world) | {"total_seconds": time.perf_counter() - started}
             world.on_main(lambda: run.write_summary(result))
     say(summary.describe_rehearsal(result) if dry_run else summary.describe_result(result, run.model))
@@ -67,7 +74,7 @@ def prune_with(settings: Settings, dry_run: bool) -> dict[str, Any]:
 
 def _run(job: Job, run: RunFolder, world: World) -> dict[str, Any]:
     settings = job.settings
-    say(summary.describe_plan(settings, job.goal, job.text, world))
+    say(summary.describe_plan(settings, job.goal, job.text, world, serving.foresee(job.goal, settings)))
     if lender := settings.curvature:
         world.on_main(lambda: run.borrow_from(RunFolder(Path(lender))), slow=True)
     if settings.tokens:
@@ -82,21 +89,33 @@ def _run(job: Job, run: RunFolder, world: World) -> dict[str, Any]:
     student, figures = training.run(first_student, held_out) if settings.tokens else (first_student(), _NO_TRAINING)
     release_memory()
     world.on_main(lambda: None if run.model.exists() else export_hf(student.model, run.model), slow=True)
-    return {
+    result = {
         "method": settings.method,
         "teacher": settings.teacher or settings.model,
         "calibration_tokens": round(job.text.tokens_in(job.calibration_rows)),
-        **summary.sizes(job.goal, student.model.architecture),
+        **sizes(job.goal.origin, student.model.architecture, job.goal.vision),
+        "served": serving.describe(student.model.architecture, settings.runtimes),
         **figures,
         **assess(open_model(str(run.model)), job, None if settings.tokens else held_out, world),
     }
+    world.on_main(lambda: _describe_models(job, run, student, result))
+    return result
+
+
+def _describe_models(job: Job, run: RunFolder, student: StudentState, result: dict[str, Any]) -> None:
+    settings, goal = job.settings, job.goal
+    write_mask(run.mask, Units(goal.origin), student.unit_ids)
+    for folder in filter(Path.exists, [run.model, *run.milestones(settings.milestones).values()]):
+        model = open_model(str(folder))
+        figures = result if folder == run.model else sizes(goal.origin, model.architecture, goal.vision)
+        write_card(folder, model, History.of(settings.model, settings.method, figures))
 
 
 def _rehearse(job: Job, run: RunFolder, world: World) -> dict[str, Any]:
     from dsprune.rehearsal import Rehearsal, shortened
 
     settings, student, scratch = job.settings, job.student.architecture, run.rehearsal()
-    say(summary.describe_plan(settings, job.goal, job.text, world))
+    say(summary.describe_plan(settings, job.goal, job.text, world, serving.foresee(job.goal, settings)))
     needed, free = disk.run_bytes(settings, student, periodic=True), shutil.disk_usage(run.path).free
     with ExitStack() as stack:
         world.on_main(lambda: stack.enter_context(files.scratch(scratch.path)))

@@ -6,10 +6,10 @@ from typing import Any
 
 import torch
 
-from dsprune import disk, recipe
+from dsprune import disk, recipe, serving
 from dsprune.cocurve import protocols
 from dsprune.config import Settings, parse_settings
-from dsprune.console import gibibytes, short
+from dsprune.console import gibibytes, short, table
 from dsprune.errors import DoesNotFit, UserError
 from dsprune.forking import settings_from
 from dsprune.goals import settle_goal
@@ -21,7 +21,7 @@ from dsprune.models.folder import open_architecture
 from dsprune.parallel.ds_config import accumulation_steps
 from dsprune.parallel.hardware import Machine, fast_dtype, matrix_flops, memory_bytes
 from dsprune.parallel.memory import Footprint
-from dsprune.report.summary import describe_layout, idle_ranks, table
+from dsprune.report.summary import describe_layout, idle_ranks
 
 _RANKS = [2**power for power in range(15)]
 _TEAMS = (1, 2, 4, 8)
@@ -65,6 +65,7 @@ def plan_with(asked: Settings, device: str, ranks: int | None, utilization: floa
         "layout": describe_layout(resolved, machine.ranks, device),
         "dense_parameters": student.parameters,
         "parameters": round(goal.parameters),
+        "served": serving.foresee(goal, resolved),
         "memory_bytes": {use: round(size) for use, size in footprint.peak().items() if size},
         "available_bytes": machine.memory,
         "offloaded_bytes": round(footprint.offloaded_bytes) if resolved.tokens else 0,
@@ -80,6 +81,7 @@ def describe(result: dict[str, Any]) -> str:
     settings, uses = result["settings"], result["memory_bytes"]
     rows = {
         "size": f"{short(result['dense_parameters'])} → about {short(result['parameters'])} parameters",
+        **result["served"],
         "layout": result["layout"],
         "memory a rank": f"{gibibytes(sum(uses.values()))} of {gibibytes(result['available_bytes'])}",
         **{f"  {use}": gibibytes(size) for use, size in uses.items()},

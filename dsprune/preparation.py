@@ -5,7 +5,7 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
-from dsprune import data, disk, files, recipe
+from dsprune import data, disk, files, recipe, serving
 from dsprune.cocurve import protocols
 from dsprune.config import Settings, parse_settings
 from dsprune.data.writing import Writer
@@ -71,6 +71,8 @@ def prepare(settings: Settings, run: RunFolder, world: World, dry_run: bool) -> 
     placement = Placement(student.architecture, teacher.architecture, _machine(world), world.on_main(run.outset))
     with world.agreeing(slow=True):
         settings, goal = settle_goal(settings, student.architecture)
+        if world.is_main:
+            serving.check_tokenizer(student, settings)
     settings = placement.with_sizes(settings)
     if settings.uses_cocurve:
         protocols.check(settings, goal)

@@ -8,7 +8,8 @@ from dataclasses import dataclass, field, replace
 from typing import Any
 
 from dsprune.config import duration, parse_settings
-from dsprune.digs.learner import GateLearner, cut
+from dsprune.digs.cutting import cut
+from dsprune.digs.learner import GateLearner
 from dsprune.distill.checkpoint import Checkpoint, StudentState
 from dsprune.distill.loop import Loop, Progress
 from dsprune.distill.monitor import Monitor

@@ -43,7 +43,7 @@ class RunFolder:
         self.marker, self.config, self.summary = path / "run.json", path / "config.yaml", path / "summary.json"
         self.data, self.own_text, self.rounds = path / "data", path / "own-text", path / "cocurve"
         self.checkpoints, self.tensorboard, self.model = path / "checkpoints", path / "tensorboard", path / "model"
-        self.curvature, self.parent = path / "curvature", path / PARENT
+        self.curvature, self.parent, self.mask = path / "curvature", path / PARENT, path / "mask.json"
         self._lock = path / ".dsprune.lock"
 
     def milestones(self, sparsities: list[float]) -> dict[float, Path]:
@@ -134,12 +134,14 @@ class RunFolder:
             )
         return settings.with_defaults(stored)
 
-    def begin(self, settings: Settings, data_fingerprint: str) -> None:
+    def begin(self, settings: Settings, data_fingerprint: str, dense_config: dict[str, Any]) -> None:
+        """With the dense config, a checkpoint can be cut and described where the dense model is not at hand."""
         record = self.record()
         if record.get("data", data_fingerprint) != data_fingerprint:
             raise UserError(f"The data is not what the run in {self.path} began with. Name another --out.")
         files.remove(self.rehearsal().path)  # of a dry run that was killed
-        _write_json(self.marker, record | {"data": data_fingerprint, "settings": _binding(settings.flat())})
+        record |= {"data": data_fingerprint, "settings": _binding(settings.flat()), "dense_config": dense_config}
+        _write_json(self.marker, record)
         with files.atomic(self.config) as path:
             path.write_text(yaml.safe_dump(settings.model_dump(mode="json"), sort_keys=False))
 

@@ -14,7 +14,7 @@ def check(settings: Settings, goal: Goal) -> None:
         if not goal.is_plain:
             raise UserError(
                 "The published protocol has its own units, and takes only --sparsity or --params with a per-layer "
-                "shape. For this goal use cocurve.protocol=rounds."
+                "shape and no --for. For this goal use cocurve.protocol=rounds."
             )
         check_guards(settings, goal.origin)
 

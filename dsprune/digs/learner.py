@@ -9,6 +9,7 @@ from torch import Tensor
 
 from dsprune.config import Settings
 from dsprune.digs import gates
+from dsprune.digs.cutting import mask_from
 from dsprune.digs.head_ties import HeadTies
 from dsprune.digs.hook import GNCLOpt
 from dsprune.digs.multiplier import Solution
@@ -22,7 +23,6 @@ from dsprune.parallel.blocks import recompute_blocks
 from dsprune.units.gating import GatedModel
 from dsprune.units.goal import Goal
 from dsprune.units.layout import Units
-from dsprune.units.selector import select
 
 _ATTENTION_CHOSEN_AT = 0.4  # of the way to a uniform goal
 _RECENT = 0.1  # weight of the newest step in a running mean
@@ -89,7 +89,7 @@ class GateLearner:
         ahead = min(self.share_done, 1) if self.settings.digs.c_g else 0
         shaping.state.progress = max(shaping.state.progress, share_due(self._spent), ahead)
         if shaping.awaits_attention and shaping.state.progress >= _ATTENTION_CHOSEN_AT:
-            mask = self._world.on_main(lambda: _select(self.units, self.logits.cpu(), self._goal))
+            mask = self._world.on_main(lambda: mask_from(self.units, self.logits.cpu(), self._goal))
             chosen = self.units.sliced(mask).layers[0]
             shaping.pin_attention(chosen.kv_heads, chosen.heads, self.logits)
         self._settle()
@@ -113,7 +113,7 @@ class GateLearner:
 
         Weights that have had time to adapt to a half-open gate need its value. Those that have not do better without.
         """
-        mask = _select(self.units, self.logits.cpu(), self._goal, sparsity).to(self._device)
+        mask = mask_from(self.units, self.logits.cpu(), self._goal, sparsity).to(self._device)
         expected = gates.mean(self.logits, self.settings.digs.noise)
         self.units.layers(expected)[:] = self.units.width(expected)[:] = 1  # these cannot be folded into weights
 
@@ -158,19 +158,6 @@ class GateLearner:
 
     def _sparsity_on_arrival(self, logits: Tensor) -> Tensor:
         return self.units.sparsity(self._shaping.as_if_arrived(gates.keep_probability(logits.double())))
-
-
-def cut(checkpoint: Checkpoint, goal: Goal, sparsity: float | None = None) -> tuple[Tensor, Tensor]:
-    """The mask that a checkpoint's gates choose, and the gate values to fold into the survivors."""
-    units, tensors = goal.units(checkpoint.student.model.architecture), checkpoint.unit_tensors
-    return _select(units, tensors["logits"], goal, sparsity), tensors["gates"]
-
-
-def _select(units: Units, logits: Tensor, goal: Goal, sparsity: float | None = None) -> Tensor:
-    values = units.cost * units.nested(torch.sigmoid(logits.double()))
-    for kind in units.layers, units.width:
-        kind(values)[:] = kind(logits)
-    return select(units, values, goal, sparsity)
 
 
 def _gated(trainer: Trainer, units: Units, goal: Goal) -> GatedModel:

@@ -4,7 +4,8 @@ from dataclasses import dataclass
 from pathlib import Path
 
 from dsprune.console import say
-from dsprune.digs.learner import GateLearner, cut
+from dsprune.digs.cutting import cut
+from dsprune.digs.learner import GateLearner
 from dsprune.distill.checkpoint import Checkpoint, StudentState
 from dsprune.distill.loop import Loop
 from dsprune.distill.trainer import Trainer

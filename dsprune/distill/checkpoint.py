@@ -2,7 +2,7 @@
 
 import hashlib
 import shutil
-from collections.abc import Mapping
+from collections.abc import Callable, Iterable, Mapping
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
@@ -65,7 +65,7 @@ class Checkpoint:
 def find_damage(folder: Path, world: World) -> str | None:
     """The ranks share the reading."""
     with world.agreeing(slow=True):
-        found = _first_fault(folder, slice(world.rank, None, world.size))
+        found = first_fault(folder, lambda names: names[world.rank :: world.size])
     return next(filter(None, world.gather(found)), None)
 
 
@@ -86,10 +86,12 @@ def checksum(path: Path) -> str:
         return hashlib.file_digest(file, "sha256").hexdigest()
 
 
-def _first_fault(folder: Path, own: slice) -> str | None:
+def first_fault(folder: Path, among: Callable[[list[str]], Iterable[str]]) -> str | None:
+    """`among` chooses the files to read."""
     try:
-        for name, expected in list(read_manifest(folder)["sha256"].items())[own]:
-            if checksum(folder / name) != expected:
+        expected = read_manifest(folder)["sha256"]
+        for name in among(list(expected)):
+            if checksum(folder / name) != expected[name]:
                 return f"{name} does not match its checksum"
     except FileNotFoundError as error:
         return f"{Path(error.filename).name} is missing"

@@ -19,8 +19,12 @@ FILE_BYTES = 5 * 10**9
 
 def export_hf(model: ModelSource, out: Path) -> None:
     with atomic(out) as folder:
-        weights = model.stock_weights
-        write_model(model, folder, weights.shapes, weights.in_runs(weights))
+        write(model, folder)
+
+
+def write(model: ModelSource, folder: Path) -> None:
+    weights = model.stock_weights
+    write_model(model, folder, weights.shapes, weights.in_runs(weights))
 
 
 def write_model(

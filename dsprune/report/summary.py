@@ -5,42 +5,26 @@ from pathlib import Path
 from typing import Any
 
 from dsprune.config import Settings
-from dsprune.console import gibibytes, short
+from dsprune.console import gibibytes, short, table
 from dsprune.data import Mixture
 from dsprune.models.architecture import Architecture
 from dsprune.parallel.ds_config import accumulation_steps
 from dsprune.parallel.world import World
+from dsprune.report.outcome import METHODS, quality_rows, size_rows
 from dsprune.units.goal import Goal
 
-_METHODS = {"cocurve": "CoCurve", "digs": "DIGS", "cocurve+digs": "CoCurve, then DIGS"}
 
 
 def trainable_parameters(architecture: Architecture, settings: Settings) -> int:
     return architecture.parameters - architecture.frozen_parameters(settings.train.freeze_embeddings)
 
 
-def sizes(goal: Goal, pruned: Architecture) -> dict[str, Any]:
-    dense = goal.origin
-    return {
-        "sparsity": goal.sparsity_of(pruned),
-        "parameters": pruned.parameters,
-        "dense_parameters": dense.parameters,
-        "layers": [asdict(layer) for layer in pruned.layers],
-        "dense_layers": [asdict(layer) for layer in dense.layers],
-        "hidden_size": pruned.hidden_size,
-        "dense_hidden_size": dense.hidden_size,
-        "vision_ffn": pruned.vision_ffn,
-        "dense_vision_ffn": dense.vision_ffn,
-        "auto_class": pruned.auto_class,
-        "needs_remote_code": pruned.is_per_layer,
-    }
-
-
-def describe_plan(settings: Settings, goal: Goal, stream: Mixture, world: World) -> str:
+def describe_plan(settings: Settings, goal: Goal, stream: Mixture, world: World, served: dict[str, str]) -> str:
     rows = {
         "size": f"{short(goal.origin.parameters)} → about {short(goal.parameters)} parameters "
         f"({settings.sparsity:.1%} of the attention and FFN weights go; FFN widths in multiples of {settings.align})",
         "shape": f"{settings.shape}, {goal.layers} layers, hidden size {goal.hidden_size:,}",
+        **served,
         "layout": describe_layout(settings, world.size, world.device.type),
     }
     if goal.origin.family.vision:
@@ -51,7 +35,7 @@ def describe_plan(settings: Settings, goal: Goal, stream: Mixture, world: World)
         rows["calibration"] = f"{_calibration_plan(settings)}, in sequences of {settings.seq_len:,}"
     if settings.tokens:
         rows |= _training_plan(settings, stream)
-    title = f"Pruning {settings.model} with {_METHODS[settings.method]}"
+    title = f"Pruning {settings.model} with {METHODS[settings.method]}"
     title += f", distilling {settings.teacher}" if settings.teacher else ""
     return "\n".join([title, table(rows), *(f"  note: {note}" for note in stream.notes)])
 
@@ -120,39 +104,12 @@ def _training_plan(settings: Settings, stream: Mixture) -> dict[str, str]:
 
 
 def describe_result(summary: dict[str, Any], folder: Path) -> str:
-    def removed(part: str) -> str:
-        kept, dense = (sum(layer[part] for layer in summary[model]) for model in ("layers", "dense_layers"))
-        return f"{dense - kept:,} of {dense:,}"
-
-    rows = {
-        "size": f"{short(summary['dense_parameters'])} → {short(summary['parameters'])} parameters, "
-        f"sparsity {summary['sparsity']:.2%}",
-        "removed": f"{removed('ffn')} FFN channels, {removed('heads')} query heads, {removed('kv_heads')} KV groups",
-        "quality": f"KL {summary['kl']:.3f}, perplexity {summary['perplexity']:.1f} "
-        f"(teacher {summary['teacher_perplexity']:.1f}), top-1 agreement {summary['top1_agreement']:.1%}, "
-        f"on {summary['scored_tokens']:,} held-out tokens",
-    }
-    for name, dense, kept in (
-        ("layers", len(summary["dense_layers"]), len(summary["layers"])),
-        ("hidden channels", summary["dense_hidden_size"], summary["hidden_size"]),
-        ("FFN channels of the image encoder", sum(summary["dense_vision_ffn"]), sum(summary["vision_ffn"])),
-    ):
-        rows["removed"] += f", {dense - kept:,} of {dense:,} {name}" * (kept < dense)
-    if "kl_before_sft" in summary:
-        rows["before fine-tuning"] = "KL {kl_before_sft:.3f}, perplexity {perplexity_before_sft:.1f}".format(**summary)
-    if kinds := summary["kl_on_own_text"]:
-        rows["own text"] = "KL " + ", ".join(f"{kl:.3f} on {kind}" for kind, kl in kinds.items())
-    if long := summary["beyond_seq_len"]:
-        rows["longer text"] = "KL {kl:.3f} at positions {first_position:,} to {last_position:,}".format(**long)
+    rows = size_rows(summary) | quality_rows(summary)
     if summary.get("tokens"):
         rows["training"] = "{tokens:,} tokens, {epochs:.2f} epochs, {tokens_per_second:,.0f} tokens/s".format(**summary)
+    rows |= summary.get("served", {})
     if summary.get("warning"):
         rows["warning"] = summary["warning"]
     trust = ", trust_remote_code=True" * summary["needs_remote_code"]
     rows["load it"] = f"{summary['auto_class']}.from_pretrained({str(folder)!r}{trust})"
     return f"Done.\n{table(rows)}"
-
-
-def table(rows: dict[str, str]) -> str:
-    width = max(map(len, rows))
-    return "\n".join(f"  {name:{width}}  {text}" for name, text in rows.items())

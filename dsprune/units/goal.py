@@ -12,6 +12,17 @@ _Size = tuple[float, float]  # the weights of an average layer at the original w
 
 
 @dataclass(frozen=True)
+class Serving:
+    """What a runtime asks of every layer, besides having both its sublayers."""
+
+    head_step: int  # query heads are a multiple of this, or unchanged
+    ranks: int  # they share out the query heads, and either share out or copy the KV heads
+
+    def splits(self, kv_heads: int, heads: int) -> bool:
+        return heads > 0 and heads % self.ranks == 0 and not (kv_heads % self.ranks and self.ranks % kv_heads)
+
+
+@dataclass(frozen=True)
 class Goal:
     origin: Architecture
     sparsity: float
@@ -23,6 +34,7 @@ class Goal:
     heads: tuple[int, int] | None = None  # KV groups and query heads, once they are chosen
     vision: bool = False  # the tower's FFN channels share the budget
     least: Architecture | None = None  # a uniform model whose layers the result must contain
+    serving: Serving | None = None
 
     @classmethod
     def per_layer(cls, origin: Architecture, sparsity: float, align: int) -> "Goal":
@@ -63,8 +75,14 @@ class Goal:
         return [
             (kv, kv * each)
             for kv, each in shapes
-            if self.origin.is_stock(LayerShape(kv, kv * each, 1), self.hidden_size)
+            if self.origin.is_stock(LayerShape(kv, kv * each, 1), self.hidden_size) and self.serves(kv, kv * each)
         ]
+
+    def serves(self, kv_heads: int, heads: int) -> bool:
+        if not self.serving:
+            return True
+        unchanged = any((kv_heads, heads) == (layer.kv_heads, layer.heads) for layer in self.origin.layers)
+        return self.serving.splits(kv_heads, heads) and (unchanged or heads % self.serving.head_step == 0)
 
     def on_the_way(self, sparsity: float, model: Architecture, final: Architecture | None = None) -> "Goal":
         """A stop between `model` and this goal. Depth, width and the rest each go about the same part of their way.

@@ -45,10 +45,10 @@ def _select(units: Units, values: Tensor, goal: Goal) -> Tensor:
     cost = units.cost.clone()
     units.inner(cost).mul_(goal.hidden_size).div_(units.architecture.hidden_size)
     layers = [layer for layer, stays in zip(units.split(numbers), units.layers(mask), strict=True) if stays]
-    exact = [goal.exact.ffn] if goal.exact else []
+    exact, never_empty = [goal.exact.ffn] if goal.exact else [], goal.uniform or bool(goal.serving)
     kinds = [
         [_attention_shapes(layer, values, cost) for layer in layers],
-        [_ffn_shapes(layer.channels, values, cost, goal.align, goal.uniform, exact) for layer in layers],
+        [_ffn_shapes(layer.channels, values, cost, goal.align, never_empty, exact) for layer in layers],
         [_ffn_shapes(channels, values, cost, goal.align, True) for channels in units.vision(numbers) if goal.vision],
     ]
     for channels in units.vision(mask):
@@ -56,6 +56,8 @@ def _select(units: Units, values: Tensor, goal: Goal) -> Tensor:
     step = goal.align * cost[cost > 0].min().item()
     # Insisting on the exact budget could cost a good head, where half a step of FFN width would have spared it.
     window = min(step / 2, 0.4 * TOLERANCE * units.total_cost)
+    if not goal.uniform:
+        kinds[0] = [_only(own, [size for size in own if goal.serves(*size)] or own) for own in kinds[0]]
     sublayers = [shapes for kind in kinds for shapes in kind]
     if goal.uniform:
         window = min(step * len(layers) / 2, 0.9 * TOLERANCE * units.total_cost)

@@ -1,0 +1,54 @@
+"""Comparing a Hugging Face folder with the model that it was written from."""
+
+from pathlib import Path
+
+import torch
+
+from dsprune.errors import UserError, blaming
+from dsprune.export import reference
+from dsprune.models.folder import open_model, open_tokenizer
+from dsprune.models.source import ModelSource
+from dsprune.parallel.hardware import memory_bytes
+from dsprune.units.padding import unpad_model
+
+_SAMPLE = "In 1905 the café on Øster Allé sold 12 cakes a day.\n\ndef area(r):\n    return 3.14 * r ** 2\n"
+_MOST_TOKENS = 32
+_TOLERANCE = 1e-3  # of the largest logit
+
+
+def check(model: ModelSource, folder: Path) -> str:
+    """The folder may be padded."""
+    written = open_model(str(folder))
+    _check_weights(model, unpad_model(written, model.architecture))
+    ids = torch.tensor([open_tokenizer(str(folder)).encode(_SAMPLE)[: min(_MOST_TOKENS, model.architecture.positions)]])
+    expected = reference.logits(model, ids)
+    if not expected.isfinite().all():
+        raise UserError("The model's predictions are not finite, so nothing was written.")
+    if fits := 4 * written.architecture.parameters < memory_bytes(torch.device("cpu"), 1) / 2:
+        found = _logits_in_transformers(written, ids)
+    else:
+        found = reference.logits(written, ids)
+    if not (error := (found - expected).abs().max()) <= _TOLERANCE * expected.abs().max():
+        raise UserError(f"The export's logits differ from the source's by {error:.3g}, so nothing was written.")
+    how = "loaded by transformers" if fits else "run a layer at a time"
+    return f"the weights are exact and, {how}, it gives the source's logits"
+
+
+def _check_weights(model: ModelSource, written: ModelSource) -> None:
+    ours, theirs = (each.weights.in_runs(model.weights) for each in (model, written))
+    for (name, expected), (_, found) in zip(ours, theirs, strict=True):
+        if not torch.equal(expected, found):
+            cause = "is not finite in the source" if expected.isnan().any() else "does not read back as it was written"
+            raise UserError(f"{name} {cause}, so nothing was written.")
+
+
+@torch.no_grad()
+def _logits_in_transformers(written: ModelSource, ids: torch.Tensor) -> torch.Tensor:
+    model_class = type(written.architecture.stock_skeleton())  # the folder's own copy of it is not run
+    with blaming("transformers cannot load the export, so nothing was written"):
+        loaded, found = model_class.from_pretrained(
+            written.folder, dtype=torch.float32, attn_implementation="eager", output_loading_info=True
+        )
+        if problems := {kind: names for kind, names in found.items() if names}:
+            raise ValueError(problems)
+        return loaded(input_ids=ids, use_cache=False).logits
