@@ -1,6 +1,7 @@
 """A model's structure, without its weights."""
 
 import copy
+import logging
 import math
 from collections.abc import Sequence
 from dataclasses import asdict, dataclass
@@ -16,6 +17,12 @@ from dsprune.models.families import FAMILIES, Space, StockHeads
 from dsprune.models.projections import separate
 
 _PER_LAYER_FIELDS = "layer_shapes", "vision_ffn_widths", "auto_map"
+_PER_LAYER_TEXT_FIELDS = "per_layer_config", "allow_global_per_layer_attribute_access"
+
+# Shapes are read from `layer_shapes`, so the warning that comes with parsing a `per_layer_config` does not apply.
+logging.getLogger("transformers.integrations.heterogeneity.configuration_utils").addFilter(
+    lambda record: not record.getMessage().startswith("Reading global config value")
+)
 
 
 @dataclass(frozen=True)
@@ -34,6 +41,8 @@ class Architecture:
         self.positions: int = text.max_position_embeddings
         self.head_dim: int = getattr(text, "head_dim", None) or text.hidden_size // text.num_attention_heads
         self.is_per_layer = hasattr(config, "layer_shapes")
+        if self.is_per_layer:
+            modeling_sliced.declare_heads(config)
         self._declared = LayerShape(
             getattr(text, "num_key_value_heads", text.num_attention_heads),
             text.num_attention_heads,
@@ -63,6 +72,8 @@ class Architecture:
         text, family = config.get_text_config(), self.family
         for name in _PER_LAYER_FIELDS:
             vars(config).pop(name, None)
+        for name in _PER_LAYER_TEXT_FIELDS:
+            vars(text).pop(name, None)
         is_stock = len(set(layers)) == 1 and len(set(vision_ffn)) < 2 and self.is_stock(layers[0], hidden_size)
         declared = layers[0] if is_stock else self._placeholder(layers, hidden_size)
         text.hidden_size, text.num_hidden_layers, text.num_attention_heads = hidden_size, len(layers), declared.heads
@@ -188,9 +199,11 @@ class Architecture:
         """What a per-layer config declares, for the stock class to build before the layers are resized."""
         declared = self._declared
         heads = next(count for count in range(declared.heads, 0, -1) if self._takes(count, hidden_size))
-        # The stock class must fail on such a folder, not fill its empty sublayers with random weights.
-        would_load = all(layer.ffn in (0, declared.ffn) for layer in layers)
-        return LayerShape(math.gcd(heads, declared.kv_heads), heads, declared.ffn + would_load)
+        # The stock class must fail on such a folder: transformers would fill empty sublayers with random weights, and
+        # vLLM would cut larger tensors down to size. Both refuse an FFN that is narrower than declared.
+        widths = [layer.ffn for layer in layers if layer.ffn]
+        ffn = max(declared.ffn, min(widths, default=0) + 1)
+        return LayerShape(math.gcd(heads, declared.kv_heads), heads, ffn)
 
 
 def _shapes(model: Any) -> dict[str, torch.Size]:

@@ -1,11 +1,12 @@
 """Decoders whose layers each have their own head counts and FFN width, as listed in `config.layer_shapes`.
 
 `Sliced<Name>` is the stock transformers class `<Name>` with its projections resized. `config.vision_ffn_widths`, where
-present, lists the FFN widths of an image encoder.
+present, lists the FFN widths of an image encoder. `per_layer_config` repeats the head counts for vLLM.
 
 This file is copied into every per-layer model folder, so it depends on torch and transformers alone.
 """
 
+import copy
 from typing import Any
 
 import torch
@@ -93,6 +94,9 @@ def reshape_layer(layer: Any, heads: int, kv_heads: int, ffn: int) -> None:
     if heads:
         resize(attention, heads * attention.head_dim, kv_heads * attention.head_dim)
         set_head_counts(attention, heads, kv_heads)
+        if hasattr(attention, "qkv_proj") and attention.config._attn_implementation == "vllm":
+            # It learns where a fused projection's queries end once for each class.
+            attention.__class__ = type(type(attention).__name__, (type(attention),), {})
     else:
         layer.add_module(name, EmptyAttention(attention))
         layer.add_module(_named(layer, "input_layernorm", "ln_1"), nn.Identity())
@@ -103,8 +107,34 @@ def reshape_layer(layer: Any, heads: int, kv_heads: int, ffn: int) -> None:
         layer.add_module(_named(layer, "pre_feedforward_layernorm", "post_attention_layernorm", "ln_2"), nn.Identity())
 
 
+def declare_heads(config: Any) -> None:
+    """Have the config save each layer's heads as `per_layer_config`, from which vLLM sizes its attention and cache.
+
+    The entry is kept as plain data. While transformers acts on it, it warns of every stock layer that it builds, and
+    refuses Gemma 3's scaled rotary embeddings.
+    """
+    text = config.get_text_config()
+    text.per_layer_config = None
+    shared = text.num_attention_heads, getattr(text, "num_key_value_heads", text.num_attention_heads)
+    layers = {
+        str(index): {"num_attention_heads": shape["heads"]}
+        | ({"num_key_value_heads": shape["kv_heads"]} if hasattr(text, "num_key_value_heads") else {})
+        for index, shape in enumerate(config.layer_shapes)
+        if shape["heads"] and (shape["heads"], shape["kv_heads"]) != shared
+    }
+    if layers:
+        # Or vLLM would derive it from each layer's own count.
+        text.head_dim = getattr(text, "head_dim", None) or text.hidden_size // text.num_attention_heads
+        vars(text).update(per_layer_config=layers, allow_global_per_layer_attribute_access=True)
+
+
 class PerLayerShapes:
     """Mixed into a stock model, with or without its output head."""
+
+    def __init__(self, config: transformers.PreTrainedConfig) -> None:  # vLLM checks this type
+        if config.get_text_config().is_heterogeneous:
+            declare_heads(config := copy.deepcopy(config))  # vLLM still reads the original
+        super().__init__(config)  # type: ignore[call-arg]
 
     def post_init(self: Any) -> None:
         base = self.base_model
