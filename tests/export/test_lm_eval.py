@@ -1,0 +1,75 @@
+"""The command in docs/lm-eval.md, against the same figures computed with transformers."""
+
+import importlib.util
+import json
+import math
+import os
+import subprocess
+import sys
+from pathlib import Path
+
+import pytest
+import torch
+from transformers import AutoModelForCausalLM, AutoTokenizer
+
+from dsprune.export.hf import export_hf
+from dsprune.models.folder import open_model
+from dsprune.units.layout import Units
+from dsprune.units.slicing import slice_model
+from tests import tiny
+from tests.units.masks import random_mask
+
+TASKS = Path(__file__).parents[2] / "examples" / "lm_eval"
+
+
+def by_lm_eval(model, data):
+    """Bits per byte, and the log-probability of every choice. `data` holds the tasks' files."""
+    command = [sys.executable, "-m", "lm_eval", "run", "--model", "hf", "--device", "cpu", "--batch_size", "4"]
+    command += ["--model_args", f"pretrained={model},trust_remote_code=True,dtype=float32"]
+    command += ["--include_path", TASKS, "--tasks", "local_text,local_choice"]
+    command += ["--log_samples", "--output_path", "scores"]
+    offline = {"HF_HUB_OFFLINE": "1", "HF_DATASETS_CACHE": str(data / "cache")}
+    subprocess.run(command, cwd=data, env=os.environ | offline, check=True)
+    results = json.loads(next(data.glob("scores/*/results_*.json")).read_text())["results"]
+    samples = sorted(read(next(data.glob("scores/*/samples_local_choice_*.jsonl"))), key=lambda each: each["doc_id"])
+    choices = [[float(score) for score, _ in sample["filtered_resps"]] for sample in samples]
+    return results["local_text"]["bits_per_byte,none"], torch.tensor(choices)
+
+
+@torch.no_grad()
+def by_transformers(folder, data):
+    model = AutoModelForCausalLM.from_pretrained(folder, trust_remote_code=True, dtype=torch.float32)
+    words = AutoTokenizer.from_pretrained(folder)
+
+    def log_probability(ids, given):
+        ids = torch.tensor(ids)
+        return model(ids[None, :-1]).logits[0].log_softmax(-1).gather(1, ids[1:, None])[given - 1 :].sum().item()
+
+    texts = [line["text"] for line in read(data / "text.jsonl")]
+    total = sum(log_probability([words.bos_token_id, *words.encode(text)], 1) for text in texts)
+    choices = [
+        [
+            log_probability(words.encode(f"{line['context']} {choice}"), len(words.encode(line["context"])))
+            for choice in line["choices"]
+        ]
+        for line in read(data / "choices.jsonl")
+    ]
+    return -total / math.log(2) / len("".join(texts).encode()), torch.tensor(choices)
+
+
+def read(path):
+    with path.open() as lines:
+        return [json.loads(line) for line in lines]
+
+
+@pytest.mark.skipif(not importlib.util.find_spec("lm_eval"), reason="lm-eval is not installed: see docs/lm-eval.md")
+def test_lm_eval_scores_a_per_layer_folder(tmp_path):
+    source = open_model(str(tiny.save(tiny.model(), tmp_path / "dense")))
+    mask = random_mask(Units(source.architecture), 0, empty=[(0, "attention"), (2, "ffn")])
+    export_hf(slice_model(source, mask), tmp_path / "model")
+    texts = tiny.sentences(6)
+    questions = [{"context": text, "choices": ["Ada sees", "Émile", "eels, 3"], "answer": 0} for text in texts]
+    for name, lines in ("text", [{"text": text} for text in texts]), ("choices", questions):
+        (tmp_path / f"{name}.jsonl").write_text("".join(json.dumps(line) + "\n" for line in lines))
+    scores = by_lm_eval(tmp_path / "model", tmp_path)
+    torch.testing.assert_close(scores, by_transformers(tmp_path / "model", tmp_path), rtol=1e-5, atol=0)
