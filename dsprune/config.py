@@ -91,6 +91,11 @@ class TrainSettings(Section):
     cross_entropy: Annotated[float, Field(ge=0, le=1)] = Field(
         0.0, description="Share of the loss that is cross-entropy on the text. The rest is KL from the teacher."
     )
+    teacher_cache: Location | None = Field(
+        None, description="A folder for the teacher's likeliest tokens. Runs that find them there skip the teacher."
+    )
+    top_k: Count = _by_rule("How many of those are kept for each position.")
+    fp8_teacher: bool = Field(False, description="Multiply in FP8 in the teacher's blocks. Faster on Hopper and later.")
     own_text_tokens: Count = _by_rule("Tokens that the model writes, besides those held out.")
 
 
@@ -123,6 +128,7 @@ class DigsSettings(Section):
     prune_share: Share = _by_rule("Share of the tokens by which the cut is made.")
     gate_lr: Positive = _by_rule("Learning rate of the gates' logits.")
     noise: Annotated[float, Field(gt=0, le=1)] = _by_rule("Scale of the gates' noise; 1 is the published one.")
+    shrink: bool = Field(True, description="Slice closed units out of the student on the way, where that saves time.")
     initial_logit: float = _by_rule("Where the logits start.")
 
 
@@ -150,7 +156,7 @@ class PublishedSettings(Section):
 
 class RuntimeSettings(Section):
     compile: Literal["auto", "always", "never"] = Field("auto", description="`auto` compiles what repays the wait.")
-    recompute: bool = _by_rule("Activation checkpointing.")
+    recompute: bool | Literal["as-needed"] = _by_rule("Activation checkpointing: of all blocks, none, or `as-needed`.")
     frugal: bool = _by_rule("Gather weights again for the backward pass, and on a CPU give freed memory back.")
     sequence_parallel: bool = Field(False, description="With `--tp`, split the residual stream by tokens too.")
     timeout: Annotated[str, BeforeValidator(_parse_duration)] = Field(

@@ -164,7 +164,11 @@ def _flops(layout: Footprint) -> float:
         kept = gated * (1 - settings.sparsity_before_training) + (1 - gated) * (1 - settings.sparsity)
         data_ranks = layout.machine.ranks // settings.tp
         padded = settings.micro_batch * accumulation_steps(settings, data_ranks) * data_ranks / settings.batch_rows
-        own = (3 + settings.runtime.recompute) * kept * blocks(student)
+        own = (
+            (3 + layout.recomputed(settings.micro_batch, settings.runtime.recompute, settings.runtime.frugal))
+            * kept
+            * blocks(student)
+        )
         own += (3 - settings.train.freeze_embeddings) * head(student)
         total += padded * (settings.tokens - (outset.tokens if outset else 0)) * (own + blocks(teacher) + head(teacher))
     return total

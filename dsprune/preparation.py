@@ -9,6 +9,7 @@ from dsprune import data, disk, files, recipe, serving
 from dsprune.cocurve import protocols
 from dsprune.config import Settings, parse_settings
 from dsprune.data.writing import Writer
+from dsprune.distill import fp8, teacher_cache
 from dsprune.distill.checkpoint import find_damage, link_checkpoint
 from dsprune.errors import UserError
 from dsprune.goals import settle_goal
@@ -24,7 +25,6 @@ from dsprune.models.folder import (
 )
 from dsprune.models.source import ModelSource
 from dsprune.parallel.ds_config import check_engine_config, read_ds_config
-from dsprune.parallel.hardware import Machine, fast_dtype, memory_bytes
 from dsprune.parallel.world import World
 from dsprune.run_folder import RunFolder
 from dsprune.units.goal import Goal
@@ -68,7 +68,7 @@ def prepare(settings: Settings, run: RunFolder, world: World, dry_run: bool) -> 
         and read_manifest(run.parent)["run"]["fingerprints"]["model"] != prints["model"]
     ):
         raise UserError(f"{settings.model} is not the model that the run of --from {settings.fork} began with.")
-    placement = Placement(student.architecture, teacher.architecture, _machine(world), world.on_main(run.outset))
+    placement = Placement(student.architecture, teacher.architecture, world.machine, world.on_main(run.outset))
     with world.agreeing(slow=True):
         settings, goal = settle_goal(settings, student.architecture)
         if world.is_main:
@@ -100,6 +100,11 @@ def prepare(settings: Settings, run: RunFolder, world: World, dry_run: bool) -> 
     settings = placement.with_layout(settings, conversations)
     text = run.text(settings)
     if settings.tokens:
+        fp8.check(settings, world.device)
+        if folder := settings.train.teacher_cache:
+            world.on_main(
+                lambda: teacher_cache.claim(Path(folder), settings, prints["teacher"], teacher.architecture.vocabulary)
+            )
         check_engine_config(settings, student.architecture, world)
         other_teacher = prints["model"] != prints["teacher"]
         settings = recipe.with_schedule(
@@ -161,15 +166,12 @@ def _secure_parent(checkpoint: Path, run: RunFolder, world: World) -> None:
     world.on_main(lambda: files.publish(run.parent))
 
 
-def _machine(world: World) -> Machine:
-    memory = min(world.gather(memory_bytes(world.device, world.local_size)))
-    return Machine(world.device.type, world.size, memory, world.on_main(lambda: fast_dtype(world.device)))
-
-
 def _with_absolute_paths(settings: Settings) -> Settings:
     """So that the saved settings mean the same from any directory."""
     given = settings.given()
     for key in "model", "teacher", "target_config", "ds_config", "curvature":
         if given.get(key) and Path(given[key]).exists():
             given[key] = str(Path(given[key]).resolve())
+    if folder := given.get("train.teacher_cache"):
+        given["train.teacher_cache"] = str(Path(folder).expanduser().resolve())
     return parse_settings(given | {"data": [data.absolute(source) for source in settings.data]})

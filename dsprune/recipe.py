@@ -12,6 +12,7 @@ from dsprune.models.architecture import Architecture
 N = TypeVar("N", int, float)
 MIN_STEPS, MIN_PRUNING_STEPS = 20, 8
 MOST_TOKENS_WITHOUT_GATES = 100_000_000
+TOP_K = 64
 OWN_TEXT_SHARE, OWN_TEXT_EPOCHS, MOST_OWN_TOKENS = 0.1, 4, 20_000_000
 _PUBLISHED = {
     "cocurve.curvature_tokens": 128 * 2048,
@@ -60,8 +61,13 @@ def _with_method(settings: Settings) -> Settings:
         raise UserError("DIGS trains, so it needs a budget, such as --tokens 250k.")
     if settings.teacher and not settings.tokens:
         raise UserError("--teacher is for training, so it needs a budget, such as --tokens 250k.")
-    if settings.train.cross_entropy and not settings.distill_tokens:
-        raise UserError("train.cross_entropy is for distillation, so it needs a budget, such as --tokens 250k.")
+    for key in "cross_entropy", "teacher_cache", "fp8_teacher":
+        if getattr(settings.train, key) and not settings.distill_tokens:
+            raise UserError(f"train.{key} is for distillation, so it needs a budget, such as --tokens 250k.")
+    if settings.train.teacher_cache:
+        settings = settings.with_defaults({"train.top_k": TOP_K})
+    elif settings.train.top_k:
+        raise UserError("train.top_k needs train.teacher_cache.")
     if settings.sft.lr and not settings.sft.tokens:
         raise UserError("sft.lr needs sft.tokens.")
     if settings.sft.tokens and not settings.data:

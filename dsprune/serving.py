@@ -70,7 +70,9 @@ def foresee(goal: Goal, settings: Settings) -> dict[str, str]:
     rows = describe(_likely(goal), settings.runtimes, settings.serving_tp)
     kinds = set(getattr(goal.origin.text, "layer_types", None) or ())
     if "gguf" in rows and goal.layers < len(goal.origin.layers) and len(kinds) > 1:
-        rows["gguf"] += " Which layers go may change this: if they break the pattern of sliding ones, zeros fill the gaps."
+        rows["gguf"] += (
+            " Which layers go may change this: if they break the pattern of sliding ones, zeros fill the gaps."
+        )
     return {runtime: f"about {text}" for runtime, text in rows.items()}
 
 

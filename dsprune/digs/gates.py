@@ -28,9 +28,15 @@ def mean(logits: Tensor, noise_scale: float, points: int = 32) -> Tensor:
     return sum(above, torch.zeros_like(logits)) / points
 
 
-def undecided_share(logits: Tensor) -> Tensor:
+def undecided_share(logits: Tensor, among: Tensor | None = None) -> Tensor:
     """The share of gates whose noiseless value is neither 0 nor 1."""
-    return (logits.abs() < -_ZERO_SHIFT).float().mean()
+    among = torch.ones_like(logits, dtype=torch.bool) if among is None else among
+    return ((logits.abs() < -_ZERO_SHIFT) & among).sum() / among.sum().clamp(min=1)
+
+
+def closed_below(noise_scale: float) -> float:
+    """The logit under which noise opens a gate, and then barely, in less than one step in a hundred."""
+    return _ZERO_SHIFT - noise_scale * math.log(99)
 
 
 def logistic_noise(seed: int, step: int, ids: Tensor) -> Tensor:

@@ -40,24 +40,35 @@ class GNCLOpt:
             raise ValueError(f"c_g must be a positive number, not {c_g}.")
         self.engine, self.logits, self.optimizer = engine, logits, optimizer
         self.rule: NormRule = FixedNorm(c_g) if isinstance(c_g, int | float) else c_g
-        self.multiplier, self._tensor_group = 0.0, tensor_group
+        self.multiplier, self._team_size = 0.0, 1 if tensor_group is None else dist.get_world_size(tensor_group)
+        if self._team_size > 1 and self._team_size * engine.dp_world_size != dist.get_world_size():
+            raise ValueError("The tensor-parallel and data-parallel groups must together make up the job.")
         self._streams = logits.new_zeros(2, *logits.shape, dtype=torch.float64)
-        self._pending: Solution | None = None
+        self._grads: Tensor | None = None  # of the whole batch, from a boundary until `step`
 
     def branches(self) -> tuple[Tensor, Tensor]:
         """The logits twice, for the task loss and for the pruning loss. Call it once a micro-batch."""
         return _Fork.apply(self.logits, self)
 
-    def step(self) -> Solution | None:
+    def measure(self) -> Tensor:
+        """At a boundary, a `Geometry` that is still on the device, for a loop that fetches all its figures at once."""
+        assert self._grads is not None
+        return Geometry.measure(*self._grads)
+
+    def step(self, geometry: Geometry | None = None) -> Solution | None:
         """Call it after `engine.step()`. Returns None between accumulation boundaries and for a skipped step."""
-        solution, self._pending = self._pending, None
-        applied = solution is not None and self.engine.was_step_applied()
-        if solution is not None and applied:
-            self.optimizer.step()
-            self.multiplier = solution.multiplier
-            self.rule.observe(solution)
-        self.logits.grad = None
-        return solution if applied else None
+        grads, self._grads = self._grads, None
+        if grads is None or not self.engine.was_step_applied():
+            return None
+        geometry = geometry or Geometry.of(*grads)
+        if not math.isfinite(sum(geometry)):
+            return None
+        solution = solve(self.multiplier, geometry, self.rule.aim(geometry))
+        self.logits.grad = (grads[0] + solution.multiplier * grads[1]).float()
+        self.optimizer.step()
+        self.logits.grad, self.multiplier = None, solution.multiplier
+        self.rule.observe(solution)
+        return solution
 
     def state_dict(self) -> dict[str, Any]:
         """Fit for JSON. The logits and their optimizer are saved by their owner."""
@@ -67,22 +78,16 @@ class GNCLOpt:
         self.multiplier = state["multiplier"]
         vars(self.rule).update(state["rule"])
 
-    def _merge(self, task_grad: Tensor, prune_grad: Tensor) -> Tensor | None:
+    def _collect(self, task_grad: Tensor, prune_grad: Tensor) -> None:
         self._streams += torch.stack([task_grad, prune_grad])
         if not self.engine.is_gradient_accumulation_boundary():
-            return None
+            return
         # λ is not linear in the gradient, so it is solved from the whole global batch, the same on every rank.
         group = self.engine.data_parallel_group
-        if self._tensor_group is not None:
-            dist.all_reduce(self._streams[0], group=self._tensor_group)
-        dist.all_reduce(self._streams, group=group)
-        task, prune = self._streams / (dist.get_world_size(group) * getattr(self.engine.optimizer, "loss_scale", 1))
+        self._streams[1] /= self._team_size  # a team's ranks each have a part of the first, and all of the second
+        dist.all_reduce(self._streams, group=group if self._team_size == 1 else None)
+        self._grads = self._streams / (dist.get_world_size(group) * getattr(self.engine.optimizer, "loss_scale", 1))
         self._streams.zero_()
-        geometry = Geometry.of(task, prune)
-        if not math.isfinite(sum(geometry)):
-            return None
-        self._pending = solve(self.multiplier, geometry, self.rule.aim(geometry))
-        return (task + self._pending.multiplier * prune).float()
 
 
 class _Fork(torch.autograd.Function):
@@ -94,5 +99,6 @@ class _Fork(torch.autograd.Function):
         return logits.clone(), logits.clone()
 
     @staticmethod
-    def backward(ctx: Any, task_grad: Tensor, prune_grad: Tensor) -> tuple[Tensor | None, None]:
-        return ctx.hook._merge(task_grad, prune_grad), None
+    def backward(ctx: Any, task_grad: Tensor, prune_grad: Tensor) -> tuple[None, None]:
+        ctx.hook._collect(task_grad, prune_grad)
+        return None, None

@@ -21,10 +21,15 @@ class Geometry(NamedTuple):
 
     @classmethod
     def of(cls, task_grad: Tensor, prune_grad: Tensor) -> "Geometry":
+        return cls(*cls.measure(task_grad, prune_grad).tolist())
+
+    @staticmethod
+    def measure(task_grad: Tensor, prune_grad: Tensor) -> Tensor:
+        """The three values, still on the device."""
         task, prune = task_grad.double().flatten(), prune_grad.double().flatten()
         direction = torch.nn.functional.normalize(prune, dim=0, eps=1e-300)
         along = task @ direction
-        return cls(*torch.stack([along, (task - along * direction).norm(), prune.norm()]).tolist())
+        return torch.stack([along, (task - along * direction).norm(), prune.norm()])
 
     @property
     def task_norm(self) -> float:

@@ -1,7 +1,10 @@
 """The stages of a DIGS run: dense warm-up, pruning and the cut."""
 
 from dataclasses import dataclass
+from functools import partial
 from pathlib import Path
+
+from torch import Tensor
 
 from dsprune.console import say
 from dsprune.digs.cutting import cut
@@ -15,6 +18,7 @@ from dsprune.units.goal import Goal
 from dsprune.units.selector import TOLERANCE
 from dsprune.units.slicing import slice_model
 
+_LOOKS_FOR_CLOSED = 50  # times in the stage
 _MANY_UNDECIDED = 0.5
 
 
@@ -45,14 +49,26 @@ class Schedule:
                 loop.save(trainer, keep_as="dense-end")
         tokens_per_step = loop.stream.tokens_in(settings.batch_rows)
         stage_tokens = max(deadline - progress.stage_start_tokens, tokens_per_step)
-        learner = GateLearner(trainer, settings, self.goal, stage_tokens, round(stage_tokens / tokens_per_step))
-        if resumed and resumed.state["method"]:
-            learner.restore(resumed)
+        steps, saved = round(stage_tokens / tokens_per_step), resumed if resumed and resumed.state["method"] else None
+        learner = GateLearner(trainer, settings, self.goal, stage_tokens, steps, saved)
         fixed, warned = settings.digs.c_g is not None, False
         while progress.tokens < deadline and not (fixed and learner.has_arrived):
-            if passed := self._missing_milestones(up_to=learner.reached):
-                learner.prepare_cut(max(passed), lambda: loop.recent_kl(trainer))
+            if passed := self._missing_milestones(up_to=learner.standing.reached):
+                learner.prepare_cut(max(passed), partial(loop.recent_kl, trainer))
                 self._export_milestones(loop.save(trainer, learner, keep_as="milestone"), passed)
+            due = settings.digs.shrink and progress.step % max(steps // _LOOKS_FOR_CLOSED, 1) == 0
+            if (
+                due
+                and (keep := self._to_keep(learner, trainer, (deadline - progress.tokens) / tokens_per_step))
+                is not None
+            ):
+                with loop.timed():
+                    smaller = loop.save(trainer, learner).student.sliced(keep)
+                    learner.release()
+                    trainer.close()
+                    del trainer
+                    trainer = Trainer(loop.world, settings, smaller, self.teacher, deadline)
+                    learner.follow(trainer)
             if not loop.step(trainer, learner):
                 break
             half_gone = progress.tokens > deadline - stage_tokens / 2
@@ -62,10 +78,17 @@ class Schedule:
         self._note_cut(learner, fixed)
         progress.enter("cut")
         with loop.timed():
-            learner.prepare_cut(settings.sparsity, lambda: loop.recent_kl(trainer))
+            learner.prepare_cut(settings.sparsity, partial(loop.recent_kl, trainer))
             checkpoint = loop.save(trainer, learner, keep_as="prune-end")
             trainer.close()
         return checkpoint
+
+    def _to_keep(self, learner: GateLearner, trainer: Trainer, steps_left: float) -> Tensor | None:
+        """Never less than the next milestone needs."""
+        if (keep := learner.worth_keeping(steps_left)) is None:
+            return None
+        sparsity = self.goal.units(trainer.share.architecture).sparsity(keep).item()
+        return None if any(learner.standing.reached < each < sparsity for each in self.milestones) else keep
 
     def _missing_milestones(self, up_to: float) -> list[float]:
         passed = [sparsity for sparsity in self.milestones if sparsity <= up_to]
@@ -82,14 +105,15 @@ class Schedule:
 
     def _note_cut(self, learner: GateLearner, fixed: bool) -> None:
         settings, progress = self.loop.settings, self.loop.progress
+        learner.standing = learner.present()
         # A paced run nears its target from below, and leaves the last few units to the cut.
-        stalled = learner.sparsity < settings.sparsity - TOLERANCE if fixed else learner.share_done < 0.7
+        stalled = learner.standing.sparsity < settings.sparsity - TOLERANCE if fixed else learner.share_done < 0.7
         warning = None
         if stalled:
             warning = f"Pruning stalled. {self._stall_cause(learner)} The cut took the rest by the order of the gates."
-        elif fixed and learner.undecided > _MANY_UNDECIDED:
+        elif fixed and learner.standing.undecided > _MANY_UNDECIDED:
             warning = (
-                f"The target was reached with {learner.undecided:.0%} of the gates undecided, so the cut costs "
+                f"The target was reached with {learner.standing.undecided:.0%} of the gates undecided, so the cut costs "
                 "quality. Lower digs.c_g, or leave it unset."
             )
         if warning:
@@ -97,15 +121,15 @@ class Schedule:
         progress.findings |= {
             "cut_step": progress.step,
             "cut_tokens": progress.tokens,
-            "gate_sparsity_at_cut": learner.reached,
-            "undecided_gates_at_cut": learner.undecided,
+            "gate_sparsity_at_cut": learner.standing.reached,
+            "undecided_gates_at_cut": learner.standing.undecided,
             "stalled": stalled,
             "warning": warning,
         }
 
     def _stall_cause(self, learner: GateLearner) -> str:
         settings, running = self.loop.settings, learner.running
-        where = f"The gates are at {learner.sparsity:.1%} of the {settings.sparsity:.1%} asked for"
+        where = f"The gates are at {learner.standing.sparsity:.1%} of the {settings.sparsity:.1%} asked for"
         if settings.digs.c_g is None:
             return f"{where}: they had too few steps to close. Raise --tokens or digs.gate_lr."
         if running.infeasible_share > 0.5:

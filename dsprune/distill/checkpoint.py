@@ -37,7 +37,7 @@ class StudentState:
     def fresh(cls, model: ModelSource) -> "StudentState":
         return cls(model, torch.arange(Units(model.architecture).count))
 
-    def sliced(self, mask: Tensor, gates: Tensor) -> "StudentState":
+    def sliced(self, mask: Tensor, gates: Tensor | None = None) -> "StudentState":
         units = Units(self.model.architecture)
         moments = {moment: slice_tensors(tensors, units, mask) for moment, tensors in self.moments.items()}
         return StudentState(slice_model(self.model, mask, gates), self.unit_ids[mask], moments, self.optimizer_steps)

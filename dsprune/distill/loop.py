@@ -1,14 +1,17 @@
 """Spending the token budget a step at a time, with validation, checkpoints and logging on the way."""
 
+import copy
 import math
 import signal
 import threading
 import time
 from collections.abc import Iterator, Mapping
+from concurrent.futures import wait
 from contextlib import contextmanager
 from dataclasses import asdict, dataclass, field
 from typing import Any, Protocol
 
+import torch
 from torch import Tensor
 
 from dsprune.config import Settings
@@ -16,8 +19,8 @@ from dsprune.data import Batch, Mixture, Prefetcher
 from dsprune.distill.checkpoint import Checkpoint
 from dsprune.distill.monitor import Monitor
 from dsprune.distill.pair import Quality
-from dsprune.distill.store import CheckpointStore, checkpoint_name
-from dsprune.distill.trainer import MicroBatchHook, Trainer
+from dsprune.distill.store import CheckpointStore, Saving, checkpoint_name
+from dsprune.distill.trainer import Trainer
 from dsprune.errors import Interrupted, UserError
 from dsprune.parallel.world import World
 
@@ -45,13 +48,22 @@ class Progress:
         self.stage, self.stage_start_tokens = stage, self.tokens
 
 
-class Pruner(MicroBatchHook, Protocol):
+class Pruner(Protocol):
     """A method that changes the student while it is distilled."""
 
     def begin_step(self, progress: Progress) -> None: ...
 
-    def end_step(self) -> Mapping[str, float]:
-        """Leave the student in its deterministic state, and return values to log."""
+    def after_backward(self) -> None:
+        """Called once a step, between its last backward pass and the engine's step."""
+
+    def readings(self) -> Tensor:
+        """What `end_step` needs to know from the device. It is fetched with the loop's own figures."""
+
+    def end_step(self, readings: list[float]) -> Mapping[str, float]:
+        """Returns values to log."""
+
+    def rest(self) -> None:
+        """Put the student in its deterministic state."""
 
     def state(self) -> tuple[dict[str, Any], Mapping[str, Tensor]]: ...
 
@@ -67,6 +79,7 @@ class Loop:
     progress: Progress
     first_step_seconds: float | None = None
     _last_saved: float = field(default_factory=time.monotonic)
+    _saving: Saving | None = None
     _skipped_in_a_row: int = 0
     _stop_requested: bool = False
 
@@ -85,6 +98,7 @@ class Loop:
         except UserError:
             if progress.step != self._saved_step:
                 self.save(trainer, pruner)
+            self._finish_saving(trainer)
             raise
         tokens, scored = (
             int(total) // world.tensor.size for total in world.total(int(rows.lengths.sum()), int(rows.loss_mask.sum()))
@@ -94,11 +108,14 @@ class Loop:
         lr = learning_rate(settings, progress)
         if pruner:
             pruner.begin_step(progress)
-        result = trainer.step(rows, scored, lr, pruner)
-        logged = dict(pruner.end_step()) if pruner else {}
+        figures, applied = trainer.step(rows, scored, lr, pruner.after_backward if pruner else None)
+        # The one place in a step where we wait for the device.
+        loss_sum, grad_norm, *readings = (torch.cat([figures, pruner.readings()]) if pruner else figures).tolist()
+        logged = dict(pruner.end_step(readings)) if pruner else {}
         progress.step, progress.row, progress.tokens = progress.step + 1, end_row, progress.tokens + tokens
         due = settings.checkpoint_due(progress.step, time.monotonic() - self._last_saved)
-        loss_sum, save, stop = world.total(result.loss_sum, due, self._stop_requested)
+        writing = bool(self._saving and self._saving.is_busy)
+        loss_sum, save, stop, busy = world.total(loss_sum, due, self._stop_requested, writing)
         seconds = time.perf_counter() - started
         if self.first_step_seconds is None:
             self.first_step_seconds = seconds
@@ -108,19 +125,24 @@ class Loop:
         logged |= {
             "train/loss": loss_sum / scored,
             "train/lr": lr,
-            "train/grad_norm": result.grad_norm,
+            "train/grad_norm": grad_norm,
             "train/tokens_per_second": tokens / seconds,
             "train/tokens": progress.tokens,
             "train/epoch": self._row / self.stream.rows_per_epoch,
         }
         self.monitor.record(progress.step, logged)
         self.monitor.advance(progress.stage, tokens, logged)
-        self._count_skipped(result.applied)
-        if stop or (save and result.applied):
-            self.save(trainer, pruner)
+        if not (busy and applied):
+            self._finish_saving(trainer)
+        self._count_skipped(applied)
+        if stop or (save and applied):
+            self._start_saving(trainer, pruner)
         if stop:
+            self._finish_saving(trainer)
             raise Interrupted(f"Stopped and saved at step {progress.step}. The same command resumes the run.")
         if progress.step % settings.runtime.validate_every == 0:
+            if pruner:
+                pruner.rest()
             self.validate(trainer)
         return True
 
@@ -139,11 +161,9 @@ class Loop:
         return trainer.validate(rows).kl
 
     def save(self, trainer: Trainer, pruner: Pruner | None = None, keep_as: str | None = None) -> Checkpoint:
-        method_state, unit_tensors = pruner.state() if pruner else (None, {})
-        state = {"progress": asdict(self.progress), "method": method_state}
-        checkpoint = self.store.save(checkpoint_name(self.progress.step, keep_as), trainer, state, unit_tensors)
-        trainer.start = checkpoint.student  # the checkpoint that it started from may be deleted next
-        self._last_saved, self._saved_step = time.monotonic(), self.progress.step
+        self._start_saving(trainer, pruner, keep_as)
+        checkpoint = self._finish_saving(trainer)
+        assert checkpoint
         return checkpoint
 
     def read_from(self, stream: Mixture) -> None:
@@ -153,6 +173,7 @@ class Loop:
 
     def close(self) -> None:
         self._reader.close()
+        wait(self._saving.work if self._saving else [])  # after a failure, lest they write in the next job's folder
 
     @contextmanager
     def timed(self) -> Iterator[None]:
@@ -177,6 +198,21 @@ class Loop:
         finally:
             for number, handler in previous.items():
                 signal.signal(number, handler)
+
+    def _start_saving(self, trainer: Trainer, pruner: Pruner | None, keep_as: str | None = None) -> None:
+        self._finish_saving(trainer)
+        method_state, unit_tensors = pruner.state() if pruner else (None, {})
+        state = copy.deepcopy({"progress": asdict(self.progress), "method": method_state})
+        self._saving = self.store.save(checkpoint_name(self.progress.step, keep_as), trainer, state, unit_tensors)
+        self._last_saved, self._saved_step = time.monotonic(), self.progress.step
+
+    def _finish_saving(self, trainer: Trainer) -> Checkpoint | None:
+        if not (saving := self._saving):
+            return None
+        self._saving = None
+        checkpoint = saving.finish()
+        trainer.start = checkpoint.student  # the checkpoint that it started from may be deleted next
+        return checkpoint
 
     def _read(self, rows: range) -> Batch:
         return self.stream.read(rows).decoded()

@@ -17,6 +17,7 @@ from torch import Tensor
 from dsprune.parallel.hardware import CHUNK_LOGITS
 from dsprune.parallel.team import ALONE, Team
 
+_LEAST_REST = 1e-6  # below it, one minus a sum of probabilities is rounding
 Divergence = Callable[..., tuple[Tensor, Tensor]]
 
 
@@ -62,6 +63,16 @@ class Head(NamedTuple):
         return grad * (1 - (capped / self.cap).square()) if self.cap else grad
 
 
+class Likeliest(NamedTuple):
+    """A teacher's predictions, cut short."""
+
+    tokens: Tensor  # positions × k
+    log_probabilities: Tensor  # positions × (k + 1). The last is that of all other tokens together
+
+    def rows(self, rows: slice) -> "Likeliest":
+        return Likeliest(self.tokens[rows], self.log_probabilities[rows])
+
+
 def divergence(student: Tensor, teacher: Tensor, normalizers: Tensor | None = None) -> tuple[Tensor, Tensor]:
     """The KL summed over tokens, and its gradient with respect to the student's logits."""
     log_q, log_p = _log_probabilities(student, teacher, normalizers)
@@ -76,6 +87,10 @@ def cross_entropy(logits: Tensor, normalizers: Tensor | None, own: Tensor, label
     return -log_q.where(chosen, 0).sum(), (log_q.exp() * labelled[:, None] - chosen.float()).to(logits.dtype)
 
 
+def rescaled_softmax(logits: Tensor, normalizers: Tensor, scales: Tensor) -> Tensor:
+    return ((logits - normalizers).exp() * scales).to(logits.dtype)
+
+
 @dataclass(frozen=True)
 class Loss:
     """The kernels may be compiled."""
@@ -83,25 +98,77 @@ class Loss:
     cross_entropy_share: float = 0.0
     kl_kernel: Divergence = divergence
     cross_entropy_kernel: Divergence = cross_entropy
+    softmax_kernel: Callable[..., Tensor] = rescaled_softmax
 
     @property
     def needs_teacher(self) -> bool:
         return self.cross_entropy_share < 1
 
-    def __call__(self, student: Head, teacher: Head | None, labels: Tensor | None = None) -> Tensor:
+    def __call__(self, student: Head, teacher: Head | Likeliest | None, labels: Tensor | None = None) -> Tensor:
         """Summed over tokens, and differentiable for the student."""
         return _Fused.apply(student.hidden, student.weight, student, teacher, labels, self)
 
-    def of_chunk(self, vocabulary: Vocabulary, labels: Any, *logits: Tensor) -> tuple[Tensor, Tensor]:
+    def of_chunk(
+        self, vocabulary: Vocabulary, labels: Any, likeliest: Likeliest | None, *logits: Tensor
+    ) -> tuple[Tensor, Tensor]:
         normalizers, share = vocabulary.normalizers(*logits), self.cross_entropy_share
-        if not share:
-            return self.kl_kernel(*logits, normalizers)
+        if self.needs_teacher:
+            if likeliest is None:
+                kl, kl_grad = self.kl_kernel(*logits, normalizers)
+            else:
+                kl, kl_grad = self._coarse_kl(logits[0], normalizers, likeliest, vocabulary)
+            if not share:
+                return kl, kl_grad
         own = vocabulary.own(labels, logits[0].shape[1])
         loss, grad = self.cross_entropy_kernel(logits[0], normalizers, own, labels >= 0)
-        if not self.needs_teacher:
-            return loss, grad
-        kl, kl_grad = self.kl_kernel(*logits, normalizers)
-        return kl.lerp(loss, share), kl_grad.lerp_(grad, share)
+        return (kl.lerp(loss, share), kl_grad.lerp_(grad, share)) if self.needs_teacher else (loss, grad)
+
+    def _coarse_kl(
+        self, logits: Tensor, normalizers: Tensor | None, teacher: Likeliest, vocabulary: Vocabulary
+    ) -> tuple[Tensor, Tensor]:
+        """With all but the teacher's likeliest tokens as one outcome, inside which the student keeps its own odds."""
+        normalizer = _log_sum_exp(logits) if normalizers is None else normalizers[0]
+        own = vocabulary.own(teacher.tokens.long(), logits.shape[1])
+        places, here = own.clamp(min=0), own >= 0
+        log_q = _with_rest(vocabulary.team.add_up((logits.gather(1, places) - normalizer).where(here, 0)))
+        log_p = teacher.log_probabilities.float().log_softmax(-1)
+        p, q = log_p.exp(), log_q.exp()
+        grad = self.softmax_kernel(logits, normalizer, 1 - p[:, -1:] / q[:, -1:])
+        # Other ranks' tokens all stand in our first column, and must write there what belongs there.
+        values = (q - p)[:, :-1].to(grad.dtype)
+        first = torch.where(
+            (own == 0).any(1, keepdim=True), values.where(own == 0, 0).sum(1, keepdim=True), grad[:, :1]
+        )
+        return (p * (log_p - log_q)).sum() / vocabulary.team.size, grad.scatter_(1, places, values.where(here, first))
+
+
+@torch.no_grad()
+def likeliest(teacher: Head, count: int, rows: int) -> Likeliest:
+    """Among the first `rows` of this rank's vocabulary, rounded as they are stored."""
+    vocabulary, team, found = teacher.vocabulary, teacher.vocabulary.team, []
+    for _, (logits,) in _chunks(teacher._replace(weight=teacher.weight[:rows]), None):
+        normalizers = vocabulary.normalizers(logits)
+        values, tokens = logits.topk(count)
+        values = values - (_log_sum_exp(logits) if normalizers is None else normalizers[0])
+        if team.size > 1:
+            values, tokens = (
+                team.stacked(each).movedim(0, 1).flatten(1) for each in (values, tokens + vocabulary.first)
+            )
+            values, best = values.topk(count)
+            tokens = tokens.gather(1, best)
+        found.append((tokens.int(), _with_rest(values).half()))
+    if not found:
+        return Likeliest(teacher.hidden.new_zeros(0, count).int(), teacher.hidden.new_zeros(0, count + 1).half())
+    return Likeliest(*map(torch.cat, zip(*found, strict=True)))
+
+
+def _log_sum_exp(logits: Tensor) -> Tensor:
+    return logits[:, :1] - logits.log_softmax(-1, dtype=torch.float32)[:, :1]  # one pass, where logsumexp takes four
+
+
+def _with_rest(log_probabilities: Tensor) -> Tensor:
+    rest = (1 - log_probabilities.exp().sum(-1, keepdim=True)).clamp(min=_LEAST_REST)
+    return torch.cat([log_probabilities, rest.log()], -1)
 
 
 @torch.no_grad()
@@ -149,13 +216,15 @@ def _chunks(student: Head, teacher: Head | None) -> Iterator[tuple[slice, list[T
 class _Fused(torch.autograd.Function):
     @staticmethod
     def forward(
-        ctx: Any, hidden: Tensor, weight: Tensor, student: Head, teacher: Head | None, labels: Any, kind: Loss
+        ctx: Any, hidden: Tensor, weight: Tensor, student: Head, teacher: Any, labels: Any, kind: Loss
     ) -> Tensor:
         loss = hidden.new_zeros((), dtype=torch.float32)
         hidden_grad = torch.empty_like(hidden)
         weight_grad = torch.zeros_like(weight, dtype=torch.float32) if ctx.needs_input_grad[1] else None
-        for rows, logits in _chunks(student, teacher):
-            part, logit_grad = kind.of_chunk(student.vocabulary, None if labels is None else labels[rows], *logits)
+        short = isinstance(teacher, Likeliest)
+        for rows, logits in _chunks(student, None if short else teacher):
+            given = None if labels is None else labels[rows], teacher.rows(rows) if short else None
+            part, logit_grad = kind.of_chunk(student.vocabulary, *given, *logits)
             logit_grad = student.before_cap(logit_grad, logits[0])
             loss += part
             vocabulary = logit_grad.shape[1]

@@ -1,7 +1,7 @@
 """Student and teacher as one module, whose forward pass ends in the loss."""
 
 import math
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
 from typing import Any, NamedTuple
 
@@ -9,7 +9,7 @@ import torch
 from torch import Tensor, nn
 
 from dsprune.data import Batch
-from dsprune.distill.loss import Head, Loss, Vocabulary, compare
+from dsprune.distill.loss import Head, Likeliest, Loss, Vocabulary, compare, likeliest
 from dsprune.models.families import FAMILIES
 from dsprune.models.tower import Images, Tower, see
 
@@ -20,6 +20,8 @@ class MicroBatch(NamedTuple):
     scored: Tensor  # flat indices of the positions that count
     labels: Tensor  # of those positions
     images: Images | None = None
+    # Given a function that runs the teacher for its k likeliest tokens, it returns those, from there or from a cache.
+    recall: Callable[[Callable[[int], Likeliest]], Likeliest] | None = None
 
 
 def micro_batches(batch: Batch, rows: slice, size: int, count: int, device: torch.device) -> Iterator[MicroBatch]:
@@ -70,8 +72,11 @@ class Pair(nn.Module):
         if torch.is_grad_enabled() and not self.loss.needs_teacher:
             return self.loss(self._head(self.student, part, *see(part.images, self.towers[0])), None, part.labels)
         features = see(part.images, *self.towers)
-        with torch.no_grad():
-            teacher = self._head(self.teacher, part, features[1])
+        run_teacher = torch.no_grad()(lambda: self._head(self.teacher, part, features[1]))
+        rows = min(len(model.get_output_embeddings().weight) for model in (self.student, self.teacher))
+        teacher: Any = (
+            part.recall(lambda count: likeliest(run_teacher(), count, rows)) if part.recall else run_teacher()
+        )
         student = self._head(self.student, part, features[0])
         return (self.loss if torch.is_grad_enabled() else compare)(student, teacher, part.labels)
 

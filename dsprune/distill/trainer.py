@@ -1,8 +1,10 @@
 """One ZeRO-3 engine, for one shape of student."""
 
 import itertools
+from collections.abc import Callable
+from functools import partial
 from pathlib import Path
-from typing import Any, NamedTuple, Protocol
+from typing import Any
 
 import deepspeed
 import torch
@@ -10,31 +12,21 @@ from torch import Tensor
 
 from dsprune.config import Settings
 from dsprune.data import Batch
+from dsprune.distill import fp8
 from dsprune.distill.checkpoint import StudentState
-from dsprune.distill.loss import Loss, Vocabulary, cross_entropy, divergence
+from dsprune.distill.loss import Loss, Vocabulary, cross_entropy, divergence, rescaled_softmax
 from dsprune.distill.pair import Pair, Quality, micro_batches
 from dsprune.distill.pieces import Pieces
+from dsprune.distill.teacher_cache import TeacherCache
 from dsprune.models.source import ModelSource
 from dsprune.models.tower import Tower
 from dsprune.parallel import blocks, zero
 from dsprune.parallel.ds_config import engine_config
 from dsprune.parallel.hardware import release_memory
+from dsprune.parallel.memory import Footprint
 from dsprune.parallel.split import piece
 from dsprune.parallel.tensor import ModelShare
 from dsprune.parallel.world import World
-
-
-class MicroBatchHook(Protocol):
-    def before_forward(self) -> Tensor:
-        """Prepare the student, and return a term to add to the loss."""
-
-    def after_engine_step(self) -> None: ...
-
-
-class StepResult(NamedTuple):
-    loss_sum: float  # over this rank's tokens
-    applied: bool
-    grad_norm: float
 
 
 class Trainer:
@@ -57,8 +49,11 @@ class Trainer:
         self.share = self._share_of(start.model)
         self.pieces = Pieces(world.data.size, world.tensor.size, self.share.split.divisions)
         self.student = self._load(self.share, config, passes=3 * stage_tokens)
-        if settings.runtime.recompute:
-            blocks.recompute_blocks(self.student.get_submodule(start.model.architecture.family.layers))
+        layers = self.student.get_submodule(start.model.architecture.family.layers)
+        footprint = Footprint(settings, start.model.architecture, teacher.architecture, world.machine, is_present=True)
+        share = footprint.recomputed(settings.micro_batch, settings.runtime.recompute, settings.runtime.frugal)
+        self.recomputed = round(share * len(layers))
+        blocks.recompute_blocks(layers[: self.recomputed])
         frozen = start.model.architecture.frozen(settings.train.freeze_embeddings)
         self.trained = [name for name in start.model.architecture.shapes if name not in frozen]
         for name, parameter in self.student.named_parameters():
@@ -67,7 +62,10 @@ class Trainer:
         self.student.enable_input_require_grads()
         head_flops = 6 * settings.tokens / world.size * teacher.architecture.embedding_parameters
         compile_loss = blocks.repays_compiling(head_flops, world.device, settings.runtime.compile)
-        kernels = (torch.compile(kernel) if compile_loss else kernel for kernel in (divergence, cross_entropy))
+        kernels = (
+            torch.compile(kernel) if compile_loss else kernel
+            for kernel in (divergence, cross_entropy, rescaled_softmax)
+        )
         dtype = getattr(torch, settings.dtype)
         self.towers = [Tower.of(source, dtype, world.device) for source in (start.model, teacher)]
         pair = Pair(
@@ -81,6 +79,12 @@ class Trainer:
                 -(-self._vocabulary_size // world.tensor.size),
             ),
         )
+        self._fp8 = fp8.Switch(
+            pair.teacher.get_submodule(teacher.architecture.family.layers), settings.train.fp8_teacher
+        )
+        self._cache = (
+            TeacherCache(settings, world) if settings.train.teacher_cache and pair.loss.needs_teacher else None
+        )
         for model in pair.student, pair.teacher:
             deepspeed.zero.register_external_parameter(pair, model.get_output_embeddings().weight)
         self.engine = zero.start_engine(pair, self._optimizer(), config, world)
@@ -89,26 +93,33 @@ class Trainer:
         moments = {name: self.share.split.share(tensors, world.tensor.rank) for name, tensors in start.moments.items()}
         zero.restore_moments(self.engine, self.student, moments, start.optimizer_steps, world)
 
-    def step(self, rows: Batch, scored_tokens: float, lr: float, hook: MicroBatchHook | None) -> StepResult:
-        """One optimizer step on this rank's rows. `scored_tokens` counts those of all ranks."""
-        engine = self.engine
+    def step(
+        self, rows: Batch, scored_tokens: float, lr: float, after_backward: Callable[[], None] | None
+    ) -> tuple[Tensor, bool]:
+        """One optimizer step on this rank's rows. `scored_tokens` counts those of all ranks.
+
+        Returns this rank's summed loss and the gradient's norm, on the device, and whether the step was applied.
+        """
+        engine, device = self.engine, self.world.device
         for group in engine.optimizer.param_groups:
             group["lr"] = lr
         count = engine.gradient_accumulation_steps()
         # The engine averages over ranks and micro-batches, and the loss is a mean over all their tokens.
         scale = count * self.world.data.size / scored_tokens
-        total = torch.zeros((), device=self.world.device)
-        for part in micro_batches(rows, slice(None), self.settings.micro_batch, count, self.world.device):
-            extra = hook.before_forward() if hook else 0
+        figures = torch.zeros(2, dtype=torch.float64, device=device)
+        parts = micro_batches(rows, slice(None), self.settings.micro_batch, count, device)
+        for part in self._cache.serving(rows, parts) if self._cache else parts:
             loss_sum = engine(part)
             # A loss that is not finite must spoil the gradient, for that is what makes all ranks skip the step.
-            engine.backward(loss_sum * (scale + 0 * loss_sum.detach()) + extra)
+            engine.backward(loss_sum * (scale + 0 * loss_sum.detach()))
+            if after_backward and engine.is_gradient_accumulation_boundary():
+                after_backward()
             engine.step()
-            if hook:
-                hook.after_engine_step()
-            total += loss_sum.detach()
-        self.optimizer_steps += engine.was_step_applied()
-        return StepResult(total.item(), engine.was_step_applied(), float(engine.get_global_grad_norm() or 0))
+            figures[0] += loss_sum.detach()
+        if applied := engine.was_step_applied():
+            self.optimizer_steps += 1
+            figures[1] += engine.get_global_grad_norm()
+        return figures, applied
 
     @torch.no_grad()
     def validate(self, batch: Batch) -> Quality:
@@ -116,12 +127,15 @@ class Trainer:
         world, size = self.world, self.settings.micro_batch
         count = -(-len(batch) // (size * world.data.size))
         parts = micro_batches(batch, slice(world.data.rank, None, world.data.size), size, count, world.device)
-        with torch.compiler.set_stance("eager_on_recompile"):
+        with torch.compiler.set_stance("eager_on_recompile"), self._fp8.off():
             sums = torch.stack([self.engine(part) for part in parts]).sum(0)
         return Quality.of(world.total(*sums.tolist()))
 
-    def write_pieces(self, stem: Path, moment: str | None) -> Path:
-        """This rank's file of the weights or of an Adam moment."""
+    def piece_writer(self, stem: Path, moment: str | None, held: bool) -> Callable[[], Path]:
+        """Take this rank's weights or Adam moment as they are now: `held` in the host's memory, or else into the file.
+
+        The function that is returned gives the complete file.
+        """
         world, weights = self.world, self.share.split.share(self.start.model.weights, self.world.tensor.rank)
         dtypes = dict.fromkeys(self.trained, torch.float32)
         frozen = {  # as they came, since the working copy may be rounded
@@ -131,9 +145,15 @@ class Trainer:
         }
         dtypes |= {name: tensor.dtype for name, tensor in frozen.items()}
         parts = itertools.chain(zero.own_pieces(self.student, moment, world), frozen.items())
-        return self.pieces.write(stem, world.rank, weights.shapes, dtypes, parts)
+        write = partial(self.pieces.write, stem, world.rank, weights.shapes, dtypes)
+        if held:
+            return partial(write, [(name, part.to("cpu", copy=True)) for name, part in parts])
+        path = write(parts)
+        return lambda: path
 
     def close(self) -> None:
+        if self._cache:
+            self._cache.flush()
         self.engine.destroy()
 
     def _share_of(self, source: ModelSource) -> ModelShare:

@@ -120,6 +120,7 @@ def _symbolic(graph: Callable[..., Any], block: nn.Module, architecture: Archite
 def _compiled(forward: Callable[..., Any]) -> Callable[..., Any]:
     # Every shape gets its own graph unless its sizes are marked.
     torch._dynamo.config.recompile_limit = torch._dynamo.config.accumulated_recompile_limit = 1024
+    torch._dynamo.config.skip_nnmodule_hook_guards = False  # or a graph from before the gates would skip them
     # Saving a transposed view of a weight for the backward pass would keep it gathered until then.
     torch._functorch.config.recompute_views = True
     graph = torch.compile(forward, dynamic=False)

@@ -1,8 +1,9 @@
 """What a rank needs at its peak, from shapes and settings alone, and the micro-batch that follows from it."""
 
+from bisect import bisect_left
 from dataclasses import dataclass
 from functools import cached_property
-from typing import Any
+from typing import Any, Literal
 
 import torch
 
@@ -15,10 +16,11 @@ from dsprune.parallel.blocks import repays_compiling, uses_matmul_attention
 from dsprune.parallel.ds_config import ds_values
 from dsprune.parallel.hardware import CHUNK_LOGITS, Machine
 
+Recompute = bool | Literal["as-needed"]
 _ENOUGH_TOKENS = {"cpu": 2048, "cuda": 16384}  # matrix products gain nothing from more
 # Tokens × a block's weights at which a GPU takes as long over a block as Python does. Below that it waits.
 _BUSY = 4e11
-_RECOMPUTING = 1.2  # times as long
+_RECOMPUTING = 0.2  # of all blocks adds this share to a step's time
 _PROCESS_BYTES = {"cpu": 0.55 * 2**30, "cuda": 2 * 2**30}  # the libraries; the CUDA context and NCCL's buffers
 _OFFLOAD = " --ds-config ds_configs/zero3-offload.json moves the optimizer off the GPU."
 _HEADROOM = 0.9  # the share of the memory that the defaults fill
@@ -32,6 +34,7 @@ class Footprint:
     teacher: Architecture
     machine: Machine
     outset: Outset | None = None
+    is_present: bool = False  # `student` is the model in training, not the one that the run begins with
 
     def fitted(self) -> dict[str, Any]:
         """Defaults for the settings that trade memory for speed. Refuses a run that cannot fit with any."""
@@ -44,14 +47,17 @@ class Footprint:
         busy = _BUSY / block * (self.machine.kind == "cuda")
         most = max(1, int(max(busy, _ENOUGH_TOKENS[self.machine.kind] * settings.tp)) // settings.seq_len)
         sizes = [given] if given else [size for size in range(min(most, rows), 0, -1) if rows % size == 0]
-        recomputing, frugal = (
-            [False, True] if flag is None else [flag] for flag in (runtime.recompute, runtime.frugal)
-        )
+        recomputing: list[Recompute] = [False, "as-needed"] if runtime.recompute is None else [runtime.recompute]
+        frugal = [False, True] if runtime.frugal is None else [runtime.frugal]
         choices = [(size, again, lean) for again in recomputing for size in sizes for lean in frugal]  # fastest first
         if self.machine.kind == "cpu":
-            choices.sort(key=lambda each: (each[2], each[1]))  # there, frugality halves the speed
+            choices.sort(key=lambda each: (each[2], bool(each[1])))  # there, frugality halves the speed
         else:
-            choices.sort(key=lambda each: max(1, busy / (each[0] * settings.seq_len)) * _RECOMPUTING ** each[1])
+            choices.sort(
+                key=lambda each: (
+                    max(1, busy / (each[0] * settings.seq_len)) * (1 + _RECOMPUTING * self.recomputed(*each))
+                )
+            )
         choice = next((each for each in choices if sum(self.training(*each).values()) <= room), choices[-1])
         self._refuse_beyond_memory("Training", self.training(*choice), _OFFLOAD * (self.machine.kind == "cuda"))
         return dict(zip(("micro_batch", "runtime.recompute", "runtime.frugal"), choice, strict=True))
@@ -71,8 +77,23 @@ class Footprint:
     def is_tight(self) -> bool:
         return sum(self.peak().values()) > _HEADROOM * self.machine.memory
 
-    def training(self, micro_batch: int, recompute: bool, frugal: bool) -> dict[str, float]:
+    def recomputed(self, micro_batch: int, recompute: Recompute, frugal: bool) -> float:
+        """The share of the blocks, from the first on, whose activations are made again in the backward pass."""
+        if recompute != "as-needed":
+            return float(recompute)
+        depth, room = len(self.student.layers), _HEADROOM * self.machine.memory
+        fits = bisect_left(
+            range(depth),
+            True,
+            key=lambda count: sum(self._training(micro_batch, count / depth, frugal).values()) <= room,
+        )
+        return fits / depth
+
+    def training(self, micro_batch: int, recompute: Recompute, frugal: bool) -> dict[str, float]:
         """Bytes by use."""
+        return self._training(micro_batch, self.recomputed(micro_batch, recompute, frugal), frugal)
+
+    def _training(self, micro_batch: int, recomputed: float, frugal: bool) -> dict[str, float]:
         settings, student, width, tp = self.settings, self.student, self._width, self.settings.tp
         kind = self.machine.kind
         weights = (
@@ -97,7 +118,7 @@ class Footprint:
         passing = {
             "gathered weights": gathered,
             "gradients in passing": gradients,
-            "activations": self._activations(tokens, recompute),
+            "activations": self._activations(tokens, round(recomputed * len(student.layers))),
             "loss": (2 * width + 16) * logits,
             "vision tower": self._tower_bytes,
         }
@@ -143,7 +164,7 @@ class Footprint:
         differ = self.settings.images.prune_tower or bool(self.settings.teacher)
         return (2 + differ) * self._width * self.student.tower_parameters * bool(self.student.vision_ffn)
 
-    def _activations(self, tokens: int, recompute: bool) -> float:
+    def _activations(self, tokens: int, recomputed: int) -> float:
         settings, student, width, tp = self.settings, self.student, self._width, self.settings.tp
         stream = student.hidden_size / (tp if settings.runtime.sequence_parallel else 1)
         plain_products = uses_matmul_attention(student.text, self.machine.kind, width, settings.seq_len)
@@ -160,7 +181,8 @@ class Footprint:
             return tokens * (width * (kept * inner / tp + 2 * student.hidden_size) + 2 * (4 + width) * stream)
 
         layers = [saved(layer) for layer in student.layers]
-        return max(layers) + (max(layers) + tokens * width * stream * len(layers) if recompute else sum(layers))
+        again = max(layers[:recomputed], default=0) + tokens * width * stream * recomputed
+        return max(layers) + again + sum(layers[recomputed:])
 
     def _refuse_beyond_memory(self, stage: str, uses: dict[str, float], advice: str = "") -> None:
         if (needed := sum(uses.values())) > self.machine.memory:
@@ -188,6 +210,8 @@ class Footprint:
 
     @property
     def _already_cut(self) -> float:
+        if self.is_present:
+            return 0
         sliced = self.outset and self.outset.is_sliced
         return self.settings.sparsity if sliced else self.settings.sparsity_before_training
 

@@ -17,6 +17,7 @@ import torch
 import torch.distributed as dist
 
 from dsprune.errors import Interrupted, LostRank, UserError
+from dsprune.parallel.hardware import Machine, fast_dtype, memory_bytes
 from dsprune.parallel.team import ALONE, Team
 
 T = TypeVar("T")
@@ -39,6 +40,12 @@ class World:
     @property
     def is_main(self) -> bool:
         return self.rank == 0
+
+    @property
+    def machine(self) -> Machine:
+        """With the memory of the smallest rank. All ranks ask for it together."""
+        memory = min(self.gather(memory_bytes(self.device, self.local_size)))
+        return Machine(self.device.type, self.size, memory, self.on_main(lambda: fast_dtype(self.device)))
 
     def total(self, *numbers: float) -> list[float]:
         sums = torch.tensor(numbers, dtype=torch.float64)

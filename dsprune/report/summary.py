@@ -1,6 +1,5 @@
 """What a run says before it starts and when it ends."""
 
-from dataclasses import asdict
 from pathlib import Path
 from typing import Any
 
@@ -13,6 +12,7 @@ from dsprune.parallel.world import World
 from dsprune.report.outcome import METHODS, quality_rows, size_rows
 from dsprune.units.goal import Goal
 
+_RECOMPUTED = {False: "", True: "activations recomputed", "as-needed": "activations recomputed as needed"}
 
 
 def trainable_parameters(architecture: Architecture, settings: Settings) -> int:
@@ -45,7 +45,7 @@ def describe_layout(settings: Settings, ranks: int, device: str) -> str:
     parts = [f"{ranks} × {device}", settings.dtype, f"TP {settings.tp} × DP {data_ranks}" * (settings.tp > 1)]
     if settings.tokens:
         parts += [f"micro-batch {settings.micro_batch}", f"accumulation {accumulation_steps(settings, data_ranks)}"]
-        parts.append("activations recomputed" * settings.runtime.recompute)
+        parts.append(_RECOMPUTED[settings.runtime.recompute])
     if idle := idle_ranks(settings, ranks):
         parts.append(f"{idle} ranks without rows (raise --tp or --batch-tokens)")
     return ", ".join(filter(None, parts))

@@ -4,7 +4,7 @@ A head's or an FFN channel's gate multiplies its activations as they enter the o
 what the layer adds to the stream. A stream channel's acts in the norms, through which alone the stream is read.
 """
 
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from functools import partial
 from typing import Any
 
@@ -54,22 +54,42 @@ class GatedModel:
         self._vision = [gate_inputs(projection) for projection in tower.outputs] if tower else []
         if tower:
             tower.is_gated = True
-        torch.compiler.reset()  # a graph that was compiled without hooks does not notice them, and would skip the gates
 
     def set(self, gates: Tensor) -> None:
         """Use these gates, one a unit, from the next forward pass on."""
+        for modules, name, gate in self._placed(gates):
+            for module in modules:
+                setattr(module, name, gate)
+
+    def set_for_passes(self, gates: Tensor) -> Callable[[Tensor], None]:
+        """Like `set`, but backward passes stop at the modules, where their gradients add up.
+
+        The function that is returned carries the sums on to `gates` in one more pass, together with a loss of its own.
+        """
+        pairs = []
+        for modules, name, gate in self._placed(gates):
+            pairs.append((gate, leaf := gate.detach().requires_grad_()))
+            for module in modules:
+                setattr(module, name, leaf)
+
+        def carry_back(loss: Tensor) -> None:
+            reached = [(gate, leaf.grad) for gate, leaf in pairs if leaf.grad is not None]
+            torch.autograd.backward(*zip((loss, torch.ones_like(loss)), *reached, strict=True))
+
+        return carry_back
+
+    def _placed(self, gates: Tensor) -> Iterator[tuple[list[Any], str, Tensor]]:
         units = self._units
         columns = units.spread(gates)
         for index, space, own, projection in self._projections:
-            # Views of one vector would each be compiled anew.
-            projection.gate = columns[index][space][own].clone()
-        for block, gate in zip(self._blocks, _shared(units.layers(gates), self._copies[0]), strict=False):
-            block.layer_gate = gate
-        width = _shared(units.width(gates), self._copies[0])
-        for norm in self._norms:
-            norm.gate = width
+            yield [projection], "gate", columns[index][space][own].clone()  # views would each be compiled anew
+        if self._blocks:
+            for block, gate in zip(self._blocks, _shared(units.layers(gates), self._copies[0]), strict=True):
+                yield [block], "layer_gate", gate
+        if self._norms:
+            yield self._norms, "gate", _shared(units.width(gates), self._copies[0])
         for projection, gate in zip(self._vision, units.vision(gates), strict=False):
-            projection.gate = _shared(gate, self._copies[1])
+            yield [projection], "gate", _shared(gate, self._copies[1])
 
 
 def gate_inputs(projection: Any) -> Any:
