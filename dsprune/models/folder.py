@@ -31,8 +31,13 @@ def open_model(name: str) -> ModelSource:
     """Open a folder, or a model on the Hugging Face Hub."""
     architecture = read_architecture(_fetch(name, "config.json"), name)
     folder = _fetch(name, "model*.safetensors", WEIGHT_INDEX, *COMPANION_FILES)
+    weights = stored_tensors(_weight_files(folder, name)).renamed(partial(stock_name, architecture.family))
+    return stock_model(architecture, weights, folder, name)
+
+
+def stock_model(architecture: Architecture, weights: Tensors, folder: Path, name: str) -> ModelSource:
+    """From weights with the stock model's names. Errors call them `name`."""
     family = architecture.family
-    weights = stored_tensors(_weight_files(folder, name)).renamed(partial(_renamed, family))
     _check_weights(architecture, weights, name)
     architecture.config.dtype = weights.rows(family.vocabulary_tables[0], 0, 1).dtype
     return ModelSource(architecture, from_stock(weights, family, architecture.shapes), folder)
@@ -113,7 +118,7 @@ def _forget_tokens_beyond(tokenizer: Any, rows: int | None) -> None:
         tokenizer._tokenizer = Tokenizer.from_str(json.dumps(state))
 
 
-def _renamed(family: Family, name: str) -> str:
+def stock_name(family: Family, name: str) -> str:
     for pattern, replacement in family.renames.items():
         name = re.sub(pattern, replacement, name)
     return name
