@@ -54,6 +54,11 @@ def load_and_save(root, names, saved, trained):
         save(model, root / "trained" / name)
         with torch.no_grad():
             logits[f"{name} trained"] = on_cpu.logits(model, IDS).contiguous()
+    parallel_state.destroy_model_parallel()
+    parallel_state.initialize_model_parallel(1, pipeline_model_parallel_size=2)
+    staged = root / "megatron" / "staged"
+    model = gpt_model.build(staged, use_cpu_initialization=True, perform_initialization=False)
+    save(gpt_model.load(model, staged), root / "saved" / "staged")
     if world.is_main:
         save_file(logits, root / "logits")
         (root / "keys.json").write_text(json.dumps(keys))

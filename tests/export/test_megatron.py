@@ -32,6 +32,7 @@ CASES = {
     "three-groups": ("llama", PLAIN | {"num_key_value_heads": 3}),
     "one-group": ("llama", {"num_key_value_heads": 1, "attention_bias": False, "hidden_act": "relu"}),
     "untied-gemma": ("gemma", {"tie_word_embeddings": False, "attention_bias": False}),
+    "staged": ("mistral", {"num_hidden_layers": 4, "tie_word_embeddings": False}),
     "exact-gelu": ("gpt2", {"activation_function": "gelu"}),
     "linear": ("llama", {"rope_parameters": {"rope_type": "linear", "factor": 3.0, "rope_theta": 500.0}}),
     "llama3": ("llama", {"rope_parameters": LLAMA3, "max_position_embeddings": 2**18}),
@@ -71,7 +72,9 @@ def root(tmp_path_factory):
 
 @pytest.fixture(scope="module")
 def models(root):
-    made = {name: source(root / "hf" / name, name) for name in CASES}
+    made = {
+        name: source(root / "hf" / name, name, torch.bfloat16 if name == "staged" else torch.float32) for name in CASES
+    }
     for name, model in made.items():
         megatron.write(model, root / "megatron" / name)
     return made
@@ -143,8 +146,8 @@ def test_no_key_is_missing_and_only_transformer_engines_are_spare(root, logits):
         assert all(key.endswith("layernorm._extra_state") for key in keys["unused"])
 
 
-@pytest.mark.parametrize("name", SAVED)
-def test_what_megatron_saved_at_tp_2_reads_back(root, models, logits, name):
+@pytest.mark.parametrize("name", [*SAVED, "staged"])
+def test_what_megatron_saved_at_tp_2_or_in_two_stages_reads_back(root, models, logits, name):
     assert megatron.holds(root / "saved" / name)
     back = megatron.read(root / "saved" / name, str(root / "megatron" / name))
     if name == "gemma":  # Megatron has rounded the folded weights

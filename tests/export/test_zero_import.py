@@ -18,7 +18,10 @@ SMALL = {"sub_group_size": 9000, "stage3_prefetch_bucket_size": 10**4, "stage3_p
 TRAININGS = {
     "1": Training(1, frozen="layers.1.mlp"),
     "1-bf16": Training(1, "bf16", "gpt2", config={"data_types": {"grad_accum_dtype": "fp32"}}),  # another optimizer
-    "2-bf16": Training(2, "bf16", frozen="layers.0", zero={"round_robin_gradients": True}),
+    "2-bf16": Training(
+        2, "bf16", frozen="layers.0", zero={"parameter_alignment": True}, sizes={"intermediate_size": 85}
+    ),
+    "round-robin": Training(2, "bf16", zero={"round_robin_gradients": True}),
     "2": Training(2, family="qwen3", wrapped=True),
     "2-fp16": Training(2, "fp16", frozen="norm"),
     "3": Training(3, family="phi3", frozen="embed_tokens", zero=SMALL),
@@ -50,7 +53,7 @@ def assert_gathered(model, root, name):
         assert torch.equal(torch.cat([part for _, part in found.in_runs([key])]), tensor), key
 
 
-@pytest.mark.parametrize("name", [name for name in TRAININGS if name != "adapter"])
+@pytest.mark.parametrize("name", [name for name in TRAININGS if name not in ("adapter", "round-robin")])
 def test_the_weights_are_those_that_the_engine_gathers(root, monkeypatch, name):
     if name.endswith("fp16") and not (root / name).exists():
         pytest.skip("DeepSpeed does not train in fp16 on this processor")
@@ -63,8 +66,18 @@ def test_the_weights_are_those_that_the_engine_gathers(root, monkeypatch, name):
     assert not (root / "touched").exists()
 
 
+def test_parameters_that_the_optimizer_has_shuffled_or_spaced_out_are_found(root):
+    spaced = load_saved(root / "2-bf16" / TAG / f"bf16_{OPTIMIZER}")["optimizer_state_dict"]
+    assert any(map(any, spaced["param_alignment_paddings"]))
+    # With round_robin_gradients, DeepSpeed's safe_get_full_fp32_param returns other parameters' values.
+    found = zero.read(root / "round-robin", None).weights
+    for key, tensor in load_file(root / "round-robin-working.safetensors").items():
+        assert torch.equal(found[key].bfloat16(), tensor), key
+
+
 def test_the_import_loads_in_transformers(root, tmp_path):
     export_hf(zero.read(root / "3-bf16", None), tmp_path / "hf")
+    (tmp_path / "hf" / "latest").write_text(TAG)
     assert not zero.holds(tmp_path / "hf")
     loaded = dict(AutoModelForCausalLM.from_pretrained(tmp_path / "hf").named_parameters())
     torch.testing.assert_close(loaded, load_file(root / "3-bf16.safetensors"), atol=0, rtol=0)
@@ -98,7 +111,7 @@ def test_the_step_and_the_config_are_found(root, tmp_path):
     assert zero.holds(folder)
     with pytest.raises(UserError, match="with --like"):
         zero.read(folder, None)
-    assert_gathered(zero.read(folder, str(root / "1")), root, "2-bf16")
+    assert_gathered(zero.read(folder, str(root / "2-bf16")), root, "2-bf16")
 
 
 def test_below_stage_3_the_working_weights_stand_in_for_deleted_optimizer_files(root, tmp_path, capsys):
@@ -151,7 +164,7 @@ def test_damage_is_named(root, tmp_path, name, file, damage, message):
 @pytest.mark.parametrize(("name", "other"), [("2", "1"), ("3", "3-bf16")])
 def test_a_rank_from_another_run_is_refused(root, tmp_path, name, other):
     folder = copy(root, name, tmp_path)
-    shutil.copyfile(root / other / TAG / OPTIMIZER, folder / TAG / OPTIMIZER)
+    shutil.copyfile(next((root / other / TAG).glob(f"*{OPTIMIZER}")), folder / TAG / OPTIMIZER)
     with pytest.raises(UserError, match="different runs"):
         zero.read(folder, None)
 

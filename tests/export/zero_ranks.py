@@ -19,6 +19,7 @@ class Training:
     frozen: str | None = None  # a part of these parameters' names
     wrapped: bool = False
     adapter: bool = False
+    sizes: dict = field(default_factory=dict)
     zero: dict = field(default_factory=dict)
     config: dict = field(default_factory=dict)
 
@@ -53,7 +54,7 @@ def train_each(root, trainings):
     for name, training in trainings.items():
         if training.precision == "fp16" and not deepspeed.get_accelerator().is_fp16_supported():
             continue
-        model = tiny.model(training.family)
+        model = tiny.model(training.family, **training.sizes)
         if world.is_main:
             model.config.save_pretrained(root / name)
             tiny.tokenizer().save_pretrained(root / name)
@@ -79,11 +80,13 @@ def train_each(root, trainings):
         engine.step()
         foreign = {"args": argparse.Namespace(lr=1), "config": model.config, "counts": defaultdict(int, a=1)}
         engine.save_checkpoint(root / name, client_state=foreign | {"ids": ids, "trap": Touching(root / "touched")})
-        gathered = {}
+        gathered, working = {}, {}
         for key, parameter in parameters.items():
             master = deepspeed.utils.safe_get_full_fp32_param(parameter) if parameter.requires_grad else None
             with deepspeed.zero.GatheredParameters(parameter):
-                gathered[key] = (parameter if master is None else master).detach().float().clone()
+                working[key] = parameter.detach().clone()
+            gathered[key] = (working[key] if master is None else master).detach().float().clone()
         if world.is_main:
             save_file(gathered, root / f"{name}.safetensors")
+            save_file(working, root / f"{name}-working.safetensors")
         engine.destroy()

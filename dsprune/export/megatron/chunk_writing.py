@@ -34,7 +34,7 @@ def write_checkpoint(tensors: Tensors, folder: Path, stacked_layers: int | None)
     with (
         blaming(f"Cannot write to {folder}"),
         (folder / _DATA).open("wb") as file,
-        serialization.patch({"save.compute_crc32": False}),
+        serialization.patch({"save.compute_crc32": False}),  # type: ignore[attr-defined]
     ):
         for key, size, corner, box in _boxes(tensors, stacked_layers):
             entry = entries.setdefault(

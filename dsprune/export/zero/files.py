@@ -15,7 +15,10 @@ _SPLIT_MODELS = {
 
 
 def holds(folder: Path) -> bool:
-    return (folder / _LATEST).is_file() or any(folder.glob(_MODEL_STATES)) or bool(_tags(folder))
+    if any(folder.glob(_MODEL_STATES)) or _tags(folder):
+        return True
+    # Published models often keep that file after the folder that it names has been deleted.
+    return (folder / _LATEST).is_file() and not any(folder.glob("model*.safetensors"))
 
 
 def tag_folder(folder: Path) -> Path:

@@ -6,7 +6,7 @@ from dsprune.errors import UserError
 from dsprune.export.zero.files import tag_folder
 from dsprune.export.zero.partitions import read_parameters
 from dsprune.models.architecture import Architecture
-from dsprune.models.folder import fetch_description, stock_name, read_architecture, stock_model
+from dsprune.models.folder import fetch_description, read_architecture, stock_model, stock_name
 from dsprune.models.source import ModelSource
 from dsprune.models.weights import Tensors
 
