@@ -21,20 +21,20 @@ def is_installed(program: str) -> bool:
     return shutil.which(program) is not None
 
 
-def run(program: str, *arguments: object, given: str = "") -> str:
-    """Its standard output."""
+def run(program: str, *arguments: object, given: str = "") -> subprocess.CompletedProcess[bytes]:
     settings = {name: value for name, value in os.environ.items() if not name.startswith("LLAMA_ARG_")}
+    settings["OMP_THREAD_LIMIT"] = str(torch.get_num_threads())  # some programs have no option for it
     command = [program, *map(str, arguments)]
     done = subprocess.run(command, input=given.encode(), capture_output=True, env=settings, check=False)
     if done.returncode:
         lines = done.stderr.decode(errors="replace").splitlines()
         causes = [line for line in lines if "error" in line.lower() or "GGML_ASSERT" in line] or lines[-1:]
         raise UserError(f"{program} failed with status {done.returncode}: {' '.join(causes[:2])}")
-    return done.stdout.decode(errors="replace")
+    return done
 
 
 def token_ids(path: Path, text: str) -> list[int]:
-    printed = run(TOKENIZE, "--model", path, "--ids", "--no-escape", "--stdin", given=text)
+    printed = run(TOKENIZE, "--model", path, "--ids", "--no-escape", "--stdin", given=text).stdout
     return json.loads(printed.splitlines()[-1])
 
 
@@ -56,3 +56,9 @@ def predictions(path: Path, text: str, context: int) -> tuple[Tensor, Tensor]:
         run(RESULTS, "--model", path, "--binary-file", prompt, "--output", out, *options, *exactly, *quickly)
         found = {tensor.name: torch.tensor(tensor.data) for tensor in gguf.GGUFReader(out).tensors}
     return found["tokens"].long(), found["logits"].view(len(found["tokens"]), -1)
+
+
+def greedy_text(path: Path, prompt: str, tokens: int) -> bytes:
+    """What follows the prompt, with llama.cpp's usual cache and kernels. llama-completion can lose what it prints."""
+    printed = run("llama-simple", "-m", path, "-n", tokens, prompt).stdout
+    return printed.partition(prompt.encode())[2].removesuffix(b"\n")

@@ -4,7 +4,6 @@ from typing import Any
 
 from dsprune.export.gguf.rotary import Rotary
 from dsprune.export.gguf.serving import Served
-from dsprune.export.gguf.windows import sliding_layers
 
 
 def network_metadata(served: Served) -> dict[str, Any]:
@@ -31,10 +30,11 @@ def network_metadata(served: Served) -> dict[str, Any]:
     else:
         keys["attention.layer_norm_epsilon"] = float(text.layer_norm_epsilon)
     if served.window_period:
-        keys["attention.sliding_window"] = text.sliding_window if any(sliding_layers(source)) else served.context
+        keys["attention.sliding_window"] = text.sliding_window
         keys["attention.sliding_window_pattern"] = served.window_period
-        if text.final_logit_softcapping:
-            keys["final_logit_softcapping"] = float(text.final_logit_softcapping)
+    if target.name in ("gemma2", "gemma3") and text.final_logit_softcapping:
+        keys["final_logit_softcapping"] = float(text.final_logit_softcapping)
     if target.name == "gemma2":
         keys["attn_logit_softcapping"] = float(text.attn_logit_softcapping)
+        keys.setdefault("attention.sliding_window", served.context)  # it always has one
     return {f"{target.name}.{key}": value for key, value in keys.items()}

@@ -7,7 +7,7 @@ from dsprune.console import short
 from dsprune.errors import UserError
 from dsprune.export.gguf.rotary import Rotary
 from dsprune.export.gguf.targets import TARGETS, Target
-from dsprune.export.gguf.windows import regular_pattern, slides, sliding_layers
+from dsprune.export.gguf.windows import layer_type, regular_pattern, sliding_layers
 from dsprune.models.architecture import Architecture, LayerShape
 from dsprune.models.source import ModelSource
 from dsprune.units.padding import enclosing, pad_model
@@ -22,7 +22,7 @@ class Served:
     target: Target
     layers: list[LayerShape]  # in the file, where there may be more than the model has
     places: list[int]  # of the model's own layers among them
-    window_period: int | None
+    window_period: int | None  # None: no layer in the file slides
     why_padded: str | None
 
     @property
@@ -63,7 +63,7 @@ class Served:
                 f"llama.cpp's {self.name} has no sliding window, so the GGUF states a context of {self.context} "
                 f"tokens (sliding_window) and not {self.source.positions}. Beyond that its predictions differ."
             )
-        if self.window_period != self.target.window_period:
+        if self.window_period not in (None, self.target.window_period):
             found.append(
                 "The layers that slide are not in Gemma's usual pattern. A runtime that ignores "
                 "attention.sliding_window_pattern, such as an old llama.cpp, will predict wrongly."
@@ -89,10 +89,10 @@ class Served:
         """The source, with empty layers in the gaps between its own."""
         if self.window_period is None or len(self.layers) == len(self.places):
             return self.source
-        own, sliding = dict(zip(self.places, self.source.layers, strict=True)), sliding_layers(self.source)
-        places = range(len(self.layers))
-        alike = [sliding.index(slides(place, self.window_period)) for place in places]
-        return self.source.with_layers([own.get(place, _EMPTY) for place in places], kept=alike)
+        own, places = dict(zip(self.places, self.source.layers, strict=True)), range(len(self.layers))
+        spaced = self.source.with_layers([own.get(place, _EMPTY) for place in places], kept=[0] * len(places))
+        spaced.text.layer_types = [layer_type(place, self.window_period) for place in places]
+        return spaced
 
 
 def served(architecture: Architecture) -> Served:
@@ -100,9 +100,8 @@ def served(architecture: Architecture) -> Served:
     targets = TARGETS[architecture.config.model_type]
     able = [target for target in targets if not _obstacle(architecture, target)]
     if not able:
-        raise UserError(
-            f"This model cannot be written as GGUF: llama.cpp's {targets[0].name} {_obstacle(architecture, targets[0])}."
-        )
+        cause = _obstacle(architecture, targets[0])
+        raise UserError(f"This model cannot be written as GGUF: llama.cpp's {targets[0].name} {cause}.")
     target = able[0] if _fits_one_shape(architecture, able[0]) else able[-1]
     if target.per_layer:
         layers, reason = _with_stubs(architecture, target), "needs a stub for some empty sublayers"
@@ -113,9 +112,9 @@ def served(architecture: Architecture) -> Served:
             reason += f", and its {targets[-1].name}, which does not, {_obstacle(architecture, targets[-1])}"
     reasons = [reason] * (layers != architecture.layers)
     period, places = None, list(range(len(layers)))
-    if target.window_period:
-        period, places = regular_pattern(sliding_layers(architecture), target.window_period)
-        if gaps := places[-1] + 1 - len(layers):
+    if target.window_period and any(sliding := sliding_layers(architecture)):
+        period, places, depth = regular_pattern(sliding, target.window_period)
+        if gaps := depth - len(layers):
             layers += layers[:1] * gaps
             reasons.append(f"needs sliding layers in a regular pattern, which takes {gaps} more that do nothing")
     return Served(architecture, target, layers, places, period, ", and ".join(reasons) or None)
@@ -130,11 +129,8 @@ def takes_per_layer(architecture: Architecture) -> bool:
 def _obstacle(architecture: Architecture, target: Target) -> str | None:
     """What keeps this target from computing the model's function, whatever its sizes."""
     text = architecture.text
-    field = {"gpt2": "activation_function", "gemma2": "hidden_activation", "gemma3": "hidden_activation"}.get(
-        target.name, "hidden_act"
-    )
-    if (activation := getattr(text, field)) not in target.activations:
-        return f"has the activation {target.activations[0]}, and {field} is {activation!r}"
+    if (activation := getattr(text, target.activation_field)) not in target.activations:
+        return f"has the activation {target.activations[0]}, and {target.activation_field} is {activation!r}"
     if getattr(text, "attention_bias", False) and not target.output_biases:
         return "has no bias on the attention's output, and attention_bias is set"
     if target.tied_only and not architecture.config.tie_word_embeddings:

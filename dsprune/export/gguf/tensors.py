@@ -57,10 +57,10 @@ def stored_tensors(model: ModelSource, served: Served) -> list[Stored]:
         parts.setdefault(f"{prefix}{fused.get(role, role)}.{kind}", []).append(own)
     tables = Tensors.held(Rotary(served.source, target).tables() if target.rotary else {})
     stored = [Stored(name, torch.float32, tables, [name]) for name in tables]
-    for name, own in parts.items():
+    for name, joined in parts.items():
         # llama.cpp adds and multiplies by vectors in float32 only, and never quantizes the positions.
-        is_matrix = len(weights.shapes[own[0]]) == 2 and name != _POSITIONS
-        stored.append(Stored(name, matrix_dtype(model) if is_matrix else torch.float32, weights, own))
+        is_matrix = len(weights.shapes[joined[0]]) == 2 and name != _POSITIONS
+        stored.append(Stored(name, matrix_dtype(model) if is_matrix else torch.float32, weights, joined))
     return stored
 
 

@@ -1,10 +1,17 @@
 """Sliding windows. llama.cpp has them for Gemma alone, and there only in a regular pattern."""
 
 from collections.abc import Sequence
+from typing import NamedTuple
 
 from dsprune.models.architecture import Architecture
 
 _ALL_LAYERS_OR_NONE = "mistral", "phi3"
+
+
+class Pattern(NamedTuple):
+    period: int
+    places: list[int]
+    depth: int
 
 
 def sliding_layers(architecture: Architecture) -> list[bool]:
@@ -16,20 +23,25 @@ def sliding_layers(architecture: Architecture) -> list[bool]:
     return [kind == "sliding_attention" for kind in text.layer_types]
 
 
-def slides(place: int, period: int) -> bool:
+def layer_type(place: int, period: int) -> str:
+    return "sliding_attention" if _slides(place, period) else "full_attention"
+
+
+def _slides(place: int, period: int) -> bool:
     return (place + 1) % period != 0
 
 
-def regular_pattern(sliding: Sequence[bool], usual_period: int) -> tuple[int, list[int]]:
-    """The period that leaves the fewest gaps between these layers, and each layer's place under it."""
-    periods = [usual_period, *range(2 if any(sliding) else 1, len(sliding) + 2)]
-    return min(((period, _places(sliding, period)) for period in periods), key=lambda pattern: pattern[1][-1])
+def regular_pattern(sliding: Sequence[bool], usual_period: int) -> Pattern:
+    """The one with the fewest layers that holds these in order. llama.cpp aborts unless it has both kinds."""
+    places = {period: _places(sliding, period) for period in [usual_period, *range(2, len(sliding) + 2)]}
+    patterns = (Pattern(period, own, max(period, own[-1] + 1)) for period, own in places.items())
+    return min(patterns, key=lambda pattern: pattern.depth)
 
 
 def _places(sliding: Sequence[bool], period: int) -> list[int]:
     places, place = [], 0
     for kind in sliding:
-        while slides(place, period) != kind:
+        while _slides(place, period) != kind:
             place += 1
         places.append(place)
         place += 1
