@@ -5,33 +5,46 @@ import math
 
 from dsprune.models.architecture import Architecture, LayerShape
 
+_VOCABULARY_STEP = 64  # vLLM pads the tables to a multiple of this, and then splits them
+
 
 def takes_per_layer(architecture: Architecture) -> bool:
-    """Whether vLLM serves this family with layers of different shapes."""
+    """Whether vLLM serves this family with layers of different shapes. Its transformers backend takes all of ours."""
     return True
 
 
 def least_shapes(architecture: Architecture, tensor_parallel: int = 1) -> list[LayerShape]:
-    """The smallest shapes that hold each layer's own, and that vLLM serves on this many GPUs."""
-    return [_least_shape(layer, tensor_parallel) for layer in architecture.layers]
+    """The smallest shapes that hold each layer's own, and that vLLM can split over this many GPUs."""
+    grouped = hasattr(architecture.text, "num_key_value_heads")
+    return [_least_shape(layer, tensor_parallel, grouped) for layer in architecture.layers]
 
 
 def tensor_parallel_sizes(architecture: Architecture) -> list[int]:
     """The values of `--tensor-parallel-size` that serve the model, once it is padded to `least_shapes`."""
     layers = least_shapes(architecture)
-    sizes = range(1, min(layer.heads for layer in layers) + 1)
-    return [size for size in sizes if least_shapes(architecture, size) == layers]
+    if architecture.family.transposed and architecture.with_layers(layers).is_per_layer:
+        return [1]  # the transformers backend splits no Conv1D
+    counts = [_rounded_up(architecture.vocabulary, _VOCABULARY_STEP), *(layer.heads for layer in layers)]
+    if architecture.family.vision:
+        tower = architecture.config.vision_config
+        counts += [getattr(tower, "num_heads", None) or tower.num_attention_heads]
+        counts += architecture.vision_ffn or [tower.intermediate_size]
+    most = math.gcd(*counts)
+    return [size for size in range(1, most + 1) if most % size == 0 and least_shapes(architecture, size) == layers]
 
 
-def _least_shape(layer: LayerShape, ranks: int) -> LayerShape:
+def _least_shape(layer: LayerShape, ranks: int, grouped: bool) -> LayerShape:
     """Every layer needs attention. Ranks either share out the KV heads, or several hold copies of one."""
     groups = max(layer.kv_heads, 1)
     per_group = max(layer.heads // groups, 1)
-    counts = itertools.product(range(groups, groups + ranks), range(per_group, per_group + ranks))
-    ffn = math.ceil(layer.ffn / ranks) * ranks
-    shapes = [
-        LayerShape(count, count * each, ffn)
+    counts = itertools.product(range(groups, groups + ranks), range(per_group, per_group + ranks) if grouped else [1])
+    shapes = (
+        LayerShape(count, count * each, _rounded_up(layer.ffn, ranks))
         for count, each in counts
         if count * each % ranks == 0 and (count % ranks == 0 or ranks % count == 0)
-    ]
+    )
     return min(shapes, key=lambda shape: shape.heads + shape.kv_heads)
+
+
+def _rounded_up(count: int, step: int) -> int:
+    return math.ceil(count / step) * step

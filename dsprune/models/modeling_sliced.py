@@ -89,14 +89,20 @@ def resize(sublayer: nn.Module, width: int, kv: int = 0) -> None:
             sublayer.add_module(name, new)
 
 
+def suit_vllm(attention: Any) -> None:
+    if hasattr(attention, "qkv_proj"):  # vLLM finds where its queries end only once for each class
+        attention.__class__ = type(type(attention).__name__, (type(attention),), {})
+    if hasattr(attention, "c_proj"):  # GPT-2 flattens vLLM's tokens, which it takes for heads
+        attention.c_proj.register_forward_pre_hook(lambda output, inputs: inputs[0].reshape(1, -1, output.nx))
+
+
 def reshape_layer(layer: Any, heads: int, kv_heads: int, ffn: int) -> None:
     attention = getattr(layer, name := _named(layer, "self_attn", "attn"))
     if heads:
         resize(attention, heads * attention.head_dim, kv_heads * attention.head_dim)
         set_head_counts(attention, heads, kv_heads)
-        if hasattr(attention, "qkv_proj") and attention.config._attn_implementation == "vllm":
-            # It learns where a fused projection's queries end once for each class.
-            attention.__class__ = type(type(attention).__name__, (type(attention),), {})
+        if attention.config._attn_implementation == "vllm":
+            suit_vllm(attention)
     else:
         layer.add_module(name, EmptyAttention(attention))
         layer.add_module(_named(layer, "input_layernorm", "ln_1"), nn.Identity())
