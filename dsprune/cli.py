@@ -94,11 +94,15 @@ def _parser() -> argparse.ArgumentParser:
     evaluate.add_argument("--json", action="store_true", help="Print JSON instead of a table.")
     evaluate.set_defaults(command=_evaluate)
 
-    export = commands.add_parser("export", help="write a run, model or checkpoint for transformers, llama.cpp or Megatron")
+    export = commands.add_parser(
+        "export", help="write a run, model or checkpoint for transformers, llama.cpp or Megatron"
+    )
     export.add_argument("source", metavar="SOURCE", help="A run, a model, or a checkpoint: ours, Megatron's or ZeRO's.")
     export.add_argument("--out", type=Path, required=True, help="A new folder, or for gguf a new file.")
     export.add_argument("--format", choices=get_args(ExportFormat), help="By default hf, or gguf if --out ends so.")
-    export.add_argument("--pad", choices=get_args(Padding), help="With hf, add zeros: up to a stock config, or for vLLM.")
+    export.add_argument(
+        "--pad", choices=get_args(Padding), help="With hf, add zeros: up to a stock config, or for vLLM."
+    )
     export.add_argument("--mask", type=Path, metavar="FILE", help="Remove the units that this JSON file lists.")
     export.add_argument("--sparsity", type=float, help="Where to cut a checkpoint. By default, where its gates stand.")
     export.add_argument("--like", metavar="MODEL", help="The config and tokenizer of a Megatron or ZeRO checkpoint.")

@@ -13,7 +13,6 @@ from dsprune.console import gibibytes, short, table
 from dsprune.disk import check_disk
 from dsprune.errors import UserError
 from dsprune.export import gguf, hf, hf_check, megatron, vllm
-from dsprune.models.folder import open_tokenizer
 from dsprune.models.source import ModelSource
 from dsprune.origins import Origin, open_origin
 from dsprune.report.card import card, write_card
@@ -120,7 +119,10 @@ def _as_stored(model: ModelSource, dtype: StoredType | None) -> ModelSource:
     """Rounded as it will be, and with a config that names no code but dsprune's."""
     architecture = model.architecture.with_layers(model.architecture.layers)
     stored = getattr(torch, dtype) if dtype else model.dtype
-    for config in architecture.config, *(getattr(architecture.config, name) for name in architecture.config.sub_configs):
+    for config in (
+        architecture.config,
+        *(getattr(architecture.config, name) for name in architecture.config.sub_configs),
+    ):
         config.dtype = stored
 
     def rounded(part: torch.Tensor) -> torch.Tensor:
@@ -129,7 +131,9 @@ def _as_stored(model: ModelSource, dtype: StoredType | None) -> ModelSource:
             raise UserError("The model has weights beyond the range of float16. Use --dtype bfloat16.")
         return result
 
-    return replace(model, architecture=architecture, weights=model.weights.changed(dict.fromkeys(model.weights, rounded)))
+    return replace(
+        model, architecture=architecture, weights=model.weights.changed(dict.fromkeys(model.weights, rounded))
+    )
 
 
 def _padded(model: ModelSource, pad: Padding | None) -> ModelSource:

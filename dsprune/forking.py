@@ -12,7 +12,17 @@ from dsprune.manifest import SLICED_STAGES, read_manifest
 
 PARENT = "parent"  # in the fork's folder, the checkpoint as it came, until the fork has one of its own
 # What the checkpoint's tensors embody.
-_GOAL = ("sparsity", "params", "target", "shape", "layers", "hidden_size", "images.prune_tower", "runtimes", "serving_tp")
+_GOAL = (
+    "sparsity",
+    "params",
+    "target",
+    "shape",
+    "layers",
+    "hidden_size",
+    "images.prune_tower",
+    "runtimes",
+    "serving_tp",
+)
 _SETTLED = (*_GOAL, "method", "align", "train.freeze_embeddings", "cocurve.", "published.", "curvature")
 _OF_THE_ROWS = ("seq_len", "seed", "own_text")
 

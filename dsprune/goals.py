@@ -159,6 +159,6 @@ def _check_reachable(goal: Goal, sparsity: float, settings: Settings) -> None:
     served = f", in shapes for {' and '.join(settings.runtimes)}" * bool(settings.runtimes)
     raise UserError(
         f"{asked} cannot be reached with {goal.layers} {'uniform ' * goal.uniform}layers, a hidden size of "
-        f"{goal.hidden_size}, whole heads and FFN widths in multiples of {goal.align}{served}: the nearest is {nearest}. "
-        "Ask for another, or change --layers, --hidden-size or the multiple (--set align=N)."
+        f"{goal.hidden_size}, whole heads and FFN widths in multiples of {goal.align}{served}: the nearest is "
+        f"{nearest}. Ask for another, or change --layers, --hidden-size or the multiple (--set align=N)."
     )

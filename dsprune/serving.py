@@ -1,4 +1,4 @@
-"""`--for`: keeping a run to the shapes that a runtime serves, splits and quantizes well, and saying what it will serve."""
+"""`--for`: keeping to the shapes that a runtime serves, splits and quantizes well, and stating the served size."""
 
 import math
 from collections.abc import Sequence
@@ -20,6 +20,8 @@ _FEWEST_STEPS = 4
 
 
 def with_shape(settings: Settings, origin: Architecture) -> Settings:
+    if "gguf" in settings.runtimes:
+        gguf.served(origin)  # refuses what no shape could mend
     unable = [runtime for runtime in settings.runtimes if not _TAKES_PER_LAYER[runtime](origin)]
     if unable and settings.shape == "per-layer":
         raise UserError(
@@ -70,7 +72,9 @@ def foresee(goal: Goal, settings: Settings) -> dict[str, str]:
     rows = describe(_likely(goal), settings.runtimes, settings.serving_tp)
     kinds = set(getattr(goal.origin.text, "layer_types", None) or ())
     if "gguf" in rows and goal.layers < len(goal.origin.layers) and len(kinds) > 1:
-        rows["gguf"] += " Which layers go may change this: if they break the pattern of sliding ones, zeros fill the gaps."
+        rows["gguf"] += (
+            " Which layers go may change this: if they break the pattern of sliding ones, zeros fill the gaps."
+        )
     return {runtime: f"about {text}" for runtime, text in rows.items()}
 
 

@@ -64,7 +64,8 @@ def _parts(family: Family, shapes: Mapping[str, torch.Size]) -> dict[str, list[s
         layer, module, kind = family.parse(name)
         whole = f"{family.layers}.{layer}.{_stock_path(module)}.{kind}" if module in family.inputs else name
         parts.setdefault(whole, []).append(name)
-    return parts
+    order = {module: number for number, module in enumerate(family.inputs)}  # a file lists them by the alphabet
+    return {whole: sorted(own, key=lambda name: order.get(family.parse(name)[1], 0)) for whole, own in parts.items()}
 
 
 def _stock_path(path: str) -> str:

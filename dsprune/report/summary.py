@@ -1,6 +1,5 @@
 """What a run says before it starts and when it ends."""
 
-from dataclasses import asdict
 from pathlib import Path
 from typing import Any
 
@@ -12,7 +11,6 @@ from dsprune.parallel.ds_config import accumulation_steps
 from dsprune.parallel.world import World
 from dsprune.report.outcome import METHODS, quality_rows, size_rows
 from dsprune.units.goal import Goal
-
 
 
 def trainable_parameters(architecture: Architecture, settings: Settings) -> int:

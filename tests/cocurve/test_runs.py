@@ -54,6 +54,16 @@ def test_a_streamed_model_equals_the_whole_one(family, run, tmp_path):
     torch.testing.assert_close(head.capped(head.hidden @ head.weight.T), whole(part.input_ids).logits.flatten(0, 1))
 
 
+@pytest.mark.parametrize("family", tiny.FAMILIES)
+def test_the_exported_refit_is_closer_to_the_dense_model_than_its_mask_alone(family, text, tmp_path):
+    dense = tiny.save(tiny.model(family), tmp_path / "dense")
+    job = {"sparsity": 0.15, "seq_len": 64, "own_text": 0, "dtype": "float32", "cocurve.refit_tokens": 2048}
+    dsprune.prune(dense, data=text, out=tmp_path / "run", **job)
+    dsprune.export_model(dense, tmp_path / "masked", mask=tmp_path / "run/mask.json", check=False)
+    refitted, masked = (held_out_kl(load(tmp_path / each), dense, tmp_path / "run") for each in ("run/model", "masked"))
+    assert refitted < 0.8 * masked
+
+
 @pytest.mark.parametrize("family", ["llama", "gemma2", "phi3"])
 def test_saliency_equals_the_mask_gradients_of_stock_transformers(family, run, tmp_path):
     folder = tiny.save(tiny.model(family), tmp_path / "model")

@@ -102,7 +102,9 @@ def test_an_unfinished_run_is_cut_at_its_newest_intact_gates(run, trained, tmp_p
 
 
 def test_a_runs_own_mask_gives_its_shapes(run, trained, tmp_path):
-    launch.run(sys.executable, "tools/slice_by_mask.py", trained, "--mask", run / "mask.json", "--out", tmp_path / "out")
+    launch.run(
+        sys.executable, "tools/slice_by_mask.py", trained, "--mask", run / "mask.json", "--out", tmp_path / "out"
+    )
     ours, theirs = weights(tmp_path / "out"), weights(run / "model")
     assert {name: each.shape for name, each in ours.items()} == {name: each.shape for name, each in theirs.items()}
     name = "model.layers.1.mlp.up_proj.weight"
