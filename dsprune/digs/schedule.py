@@ -113,8 +113,8 @@ class Schedule:
             warning = f"Pruning stalled. {self._stall_cause(learner)} The cut took the rest by the order of the gates."
         elif fixed and learner.standing.undecided > _MANY_UNDECIDED:
             warning = (
-                f"The target was reached with {learner.standing.undecided:.0%} of the gates undecided, so the cut costs "
-                "quality. Lower digs.c_g, or leave it unset."
+                f"The target was reached with {learner.standing.undecided:.0%} of the gates undecided, so the cut "
+                "costs quality. Lower digs.c_g, or leave it unset."
             )
         if warning:
             say(warning)

@@ -1,7 +1,8 @@
 """Parameters and optimizer state under ZeRO-3. A rank puts in and takes out its own pieces, and sees no others."""
 
 import logging
-from collections.abc import Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping
+from functools import partial
 from types import SimpleNamespace
 from typing import Any
 
@@ -48,14 +49,13 @@ def load_sharded(share: ModelShare, dtype: torch.dtype, world: World, config: di
     )
 
     def partitioned(name: str) -> nn.Parameter:
-        shape = share.weights.shapes[
-            name
-        ]  # an empty share stays, since DeepSpeed wants all ranks to have the same list
+        shape = share.weights.shapes[name]
         parameter: Any = nn.Parameter(torch.empty(shape, dtype=dtype, device=world.device), shape.numel() > 0)
         start, stop = piece(parameter.numel(), world.data.rank, world.data.size)
         parameter.data.view(-1)[start:stop] = share.weights.flat(name, start, stop)
         partitioner._convert_to_deepspeed_param(parameter)
         parameter.partition()
+        parameter.all_gather_coalesced = partial(_gather_all_but_empty, parameter.all_gather_coalesced)
         # The gradient's norm counts these on every rank, and the others on the team's first.
         parameter.tensor_model_parallel = name in share.split.divisions
         parameter.gradient_copies = share.gradient_copies(name)
@@ -65,6 +65,25 @@ def load_sharded(share: ModelShare, dtype: torch.dtype, world: World, config: di
     for block in model.get_submodule(share.architecture.family.layers):
         zero_api.set_z3_leaf_module(block, True)  # one gather a block, outside its compiled graph
     return model
+
+
+def _gather_all_but_empty(gather: Callable[..., Any], parameters: list[Any], *args: Any, **options: Any) -> Any:
+    """A rank's share of a tensor may be empty. DeepSpeed wants it in its lists all the same, but cannot gather it."""
+    empty, others = [each for each in parameters if not each.ds_numel], [each for each in parameters if each.ds_numel]
+    if not empty:
+        return gather(others, *args, **options)
+    handles = [gather(others, *args, **options)] if others else []
+    for parameter in empty:
+        parameter.ds_status = ZeroParamStatus.INFLIGHT
+
+    def wait(**how: Any) -> None:
+        while handles:
+            handles.pop().wait(**how)
+        while empty:
+            parameter = empty.pop()
+            parameter.data, parameter.ds_status = parameter.data.view(parameter.ds_shape), ZeroParamStatus.AVAILABLE
+
+    return SimpleNamespace(wait=wait)
 
 
 def start_engine(module: nn.Module, optimizer: torch.optim.Optimizer, config: dict[str, Any], world: World) -> Any:

@@ -14,6 +14,7 @@ from dsprune.units.goal import Goal
 
 _RECOMPUTED = {False: "", True: "activations recomputed", "as-needed": "activations recomputed as needed"}
 
+
 def trainable_parameters(architecture: Architecture, settings: Settings) -> int:
     return architecture.parameters - architecture.frozen_parameters(settings.train.freeze_embeddings)
 

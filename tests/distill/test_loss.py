@@ -36,6 +36,20 @@ def test_value_and_gradients_equal_the_naive_loss(tokens, rows, dtype, tolerance
         assert (ours - theirs).norm() <= tolerance * theirs.norm()
 
 
+@pytest.mark.parametrize("share", [0, 0.3])
+def test_the_likeliest_tokens_give_the_kl_of_the_coarser_outcomes(share):
+    (student, teacher), labels = heads(37, teacher_rows=104), torch.randint(101, (37,))
+    q, p = (each.exp() for each in log_probabilities(student, teacher))
+    naive = share * F.nll_loss(q.log(), labels, reduction="sum")
+    q, p = (each.gather(1, p.topk(5).indices) for each in (q, p))
+    q, p = (torch.cat([each, 1 - each.sum(1, keepdim=True)], 1) for each in (q, p))
+    naive += (1 - share) * (p * (p / q).log()).sum()
+    fused = Loss(share)(student, loss.likeliest(teacher, 5, 101), labels)
+    assert fused.item() == pytest.approx(naive.item(), rel=1e-3)
+    for ours, theirs in zip(*(torch.autograd.grad(each, student[:2]) for each in (fused, naive)), strict=True):
+        assert (ours - theirs).norm() <= 2e-3 * theirs.norm()
+
+
 @pytest.mark.parametrize("share", [0, 0.3, 1])
 def test_capped_logits_and_a_share_of_cross_entropy_equal_the_naive_loss(share):
     student, teacher = (head._replace(cap=cap) for head, cap in zip(heads(37), (3.0, 2.0), strict=True))

@@ -96,7 +96,7 @@ def test_an_unfinished_run_is_cut_at_its_newest_intact_gates(run, trained, tmp_p
         file.write(b"12345678")
     result = dsprune.export_model(stopped, tmp_path / "out")
     assert "step-000000029 is damaged" in result["notes"][0]
-    assert 0.1 < scalars(run)["gates/sparsity"][20] == pytest.approx(sparsity(tmp_path / "out", trained), abs=0.006)
+    assert 0.1 < scalars(run)["gates/sparsity"][21] == pytest.approx(sparsity(tmp_path / "out", trained), abs=0.006)
     with pytest.raises(UserError, match="is damaged"):
         dsprune.export_model(damaged, tmp_path / "other")
 
