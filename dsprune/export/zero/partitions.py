@@ -94,11 +94,11 @@ def _stage3_masters(tag: Path, state: Mapping[str, Any]) -> dict[str, Parameter]
     if not state["param_shapes"]:  # an engine with no optimizer
         return {}
     flats = [list(map(_run, optimizer["fp32_flat_groups"])) for optimizer in _optimizers(tag, "fp32_flat_groups")]
-    found, start = {}, 0
+    readers, found, start = [partial(stitched, flat) for flat in flats], {}, 0
     for shapes in state["param_shapes"]:
         for name, shape in shapes.items():
             piece = -(-math.prod(shape) // len(flats))
-            found[name] = Parameter(torch.Size(shape), [Run(partial(stitched, flat), start, piece) for flat in flats])
+            found[name] = Parameter(torch.Size(shape), [Run(read, start, piece) for read in readers])
             start += piece
     if wrong := [flat for flat in flats if _length(flat) != start]:
         raise _wrong_size(tag, _length(wrong[0]) * len(flats), start * len(flats))
