@@ -53,7 +53,7 @@ def open_origin(name: str, like: str | None, sparsity: float | None, verify: boo
 
 
 def _from_newest(run: RunFolder, sparsity: float | None, verify: bool) -> Origin:
-    notes = []
+    notes: list[str] = []
     for folder in sorted(run.checkpoints.glob("step-*"), reverse=True):
         if not (damage := _damage(folder, verify)):
             model, history, more = _from_checkpoint(folder, sparsity)
@@ -66,7 +66,8 @@ def _from_checkpoint(folder: Path, sparsity: float | None) -> Origin:
     record, checkpoint = read_manifest(folder)["run"], Checkpoint.open(folder)
     dense = Architecture(AutoConfig.for_model(**record["dense_config"]))
     settings, goal = settle_goal(parse_settings(record["settings"] | {"out": folder}), dense)
-    model, progress, notes = checkpoint.student.model, checkpoint.state["progress"], []
+    model, progress = checkpoint.student.model, checkpoint.state["progress"]
+    notes: list[str] = []
     if checkpoint.state["method"] and progress["stage"] not in SLICED_STAGES:
         least = goal.sparsity_of(model.architecture)
         if sparsity and not least < sparsity <= goal.sparsity:
