@@ -187,9 +187,16 @@ def test_matrices_keep_their_type_and_pass_the_check(dtype, tmp_path):
 
 
 @needs_llama_cpp
-@pytest.mark.parametrize(("part", "wrong"), [("channel_order", None), ("tables", {})])
-def test_the_check_catches_a_wrong_conversion(part, wrong, tmp_path, monkeypatch):
-    model = opened(tmp_path / "source", dtype=torch.bfloat16, **rope(LLAMA3))
+@pytest.mark.parametrize(
+    ("part", "wrong", "changes"),
+    [
+        ("channel_order", None, {"dtype": torch.bfloat16}),
+        ("channel_order", None, {"initializer_range": 0.02}),  # whose attention is nearly even
+        ("tables", {}, {"dtype": torch.bfloat16} | rope(LLAMA3)),
+    ],
+)
+def test_the_check_catches_a_wrong_conversion(part, wrong, changes, tmp_path, monkeypatch):
+    model = opened(tmp_path / "source", **changes)
     monkeypatch.setattr(Rotary, part, lambda _: wrong)
     write(model, tmp_path / "model.gguf")
     with pytest.raises(UserError, match="predicts otherwise"):

@@ -21,8 +21,8 @@ SAMPLE = (
     "def area(r):\n    return 3.14159 * r**2\t# done\r\n  42 items"
 )
 CONTEXT = 256  # the least that llama.cpp allots
-# On the logits' relative error. llama.cpp rounds activations to the matrices' type, and its GELU to float16.
-TOLERANCES = {torch.float32: 0.005, torch.float16: 0.01, torch.bfloat16: 0.05}
+# On the logits' relative error, by the coarsest type that llama.cpp rounds activations to.
+TOLERANCES = {torch.float32: 0.0005, torch.float16: 0.01, torch.bfloat16: 0.05}
 
 
 def check(model: ModelSource, path: Path) -> str:
@@ -72,9 +72,11 @@ def _check_predictions(model: ModelSource, contents: Contents, path: Path) -> fl
     text = llama_cpp.fitted(SAMPLE, contents.vocabulary.encode, min(CONTEXT, model.architecture.positions))
     ids, found = (each[: contents.served.context] for each in llama_cpp.predictions(path, text, CONTEXT))
     error, allowed = relative_error(found, reference.logits(model, ids[None])[0]), TOLERANCES[contents.dtype]
+    if "gelu" in contents.served.target.activations:  # which it looks up in a table of float16
+        allowed = max(allowed, TOLERANCES[torch.float16])
     if not error <= allowed:
         raise UserError(
             f"llama.cpp predicts otherwise than transformers with {path}: its logits are off by {error:.2%}, "
-            f"and rounding explains {allowed:.1%}."
+            f"and rounding explains {allowed:.2%}."
         )
     return error

@@ -47,7 +47,7 @@ class Vocabulary:
 
     def encode(self, text: str) -> list[int]:
         """What llama.cpp should make of a prompt."""
-        return self.opening + self.tokenizer.encode(text, add_special_tokens=False)
+        return self.opening + self.tokenizer.encode(text, add_special_tokens=False, verbose=False)
 
     def _opening(self) -> list[int]:
         """The tokens that begin every text."""
