@@ -176,6 +176,14 @@ def test_a_per_layer_file_quantizes(kind, stored, error, tmp_path):
 
 
 @needs_llama_cpp
+def test_odd_ffn_widths_are_padded_so_that_they_quantize(tmp_path):
+    model = cut(opened(tmp_path / "source", hidden_size=64, num_attention_heads=4, head_dim=32))
+    assert "multiples of 32" in " ".join(write(model, tmp_path / "model.gguf"))
+    llama_cpp.run("llama-quantize", tmp_path / "model.gguf", tmp_path / "small.gguf", "Q8_0", 1)
+    assert error_in_llama_cpp(model, tmp_path / "small.gguf") < 0.05
+
+
+@needs_llama_cpp
 @pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float16])
 def test_matrices_keep_their_type_and_pass_the_check(dtype, tmp_path):
     model = cut(opened(tmp_path / "source", "gemma2", dtype=dtype))

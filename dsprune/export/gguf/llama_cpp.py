@@ -2,19 +2,23 @@
 
 import json
 import os
+import re
 import shutil
 import subprocess
 import tempfile
 from collections.abc import Callable
 from pathlib import Path
+from subprocess import DEVNULL, PIPE, STDOUT
 
 import gguf
 import torch
+from PIL.Image import Image
 from torch import Tensor
 
 from dsprune.errors import UserError
 
-TOKENIZE, RESULTS = "llama-tokenize", "llama-results"
+TOKENIZE, RESULTS, MULTIMODAL = "llama-tokenize", "llama-results", "llama-mtmd-cli"
+_FEATURES = "Token 0 (first 16 values)"
 
 
 def is_installed(program: str) -> bool:
@@ -22,14 +26,10 @@ def is_installed(program: str) -> bool:
 
 
 def run(program: str, *arguments: object, given: str = "") -> subprocess.CompletedProcess[bytes]:
-    settings = {name: value for name, value in os.environ.items() if not name.startswith("LLAMA_ARG_")}
-    settings["OMP_THREAD_LIMIT"] = str(torch.get_num_threads())  # some programs have no option for it
     command = [program, *map(str, arguments)]
-    done = subprocess.run(command, input=given.encode(), capture_output=True, env=settings, check=False)
+    done = subprocess.run(command, input=given.encode(), capture_output=True, env=_environment(), check=False)
     if done.returncode:
-        lines = done.stderr.decode(errors="replace").splitlines()
-        causes = [line for line in lines if "error" in line.lower() or "GGML_ASSERT" in line] or lines[-1:]
-        raise UserError(f"{program} failed with status {done.returncode}: {' '.join(causes[:2])}")
+        raise _failure(program, done.returncode, done.stderr.decode(errors="replace").splitlines())
     return done
 
 
@@ -62,3 +62,33 @@ def greedy_text(path: Path, prompt: str, tokens: int) -> bytes:
     """What follows the prompt, with llama.cpp's usual cache and kernels. llama-completion can lose what it prints."""
     printed = run("llama-simple", "-m", path, "-n", tokens, prompt).stdout
     return printed.partition(prompt.encode())[2].removesuffix(b"\n")
+
+
+def image_features(path: Path, projector: Path, image: Image) -> Tensor:
+    """The first channels of the image's first token, which is as much as llama.cpp shows."""
+    with tempfile.TemporaryDirectory() as folder:
+        image.save(picture := Path(folder, "image.png"))
+        files = "--model", path, "--mmproj", projector, "--image", picture, "--prompt", "?", "--chat-template", "chatml"
+        options = "--threads", torch.get_num_threads(), "--device", "none", "--no-mmproj-offload", "--no-warmup"
+        lasting = "--ctx-size", 4096, "--predict", 4096, "--ignore-eos"  # on exit it drops what it has not yet logged
+        command = [MULTIMODAL, *map(str, (*files, *options, *lasting, "--verbose"))]
+        settings, lines = _environment() | {"MTMD_DEBUG_EMBEDDINGS": "1"}, []
+        with subprocess.Popen(command, stdin=DEVNULL, stdout=PIPE, stderr=STDOUT, env=settings) as process:
+            for line in process.stdout or ():
+                lines.append(line.decode(errors="replace"))
+                if _FEATURES in lines[-1] or "image decoded" in lines[-1]:
+                    process.kill()
+                    break
+    if not lines or _FEATURES not in lines[-1]:
+        raise _failure(MULTIMODAL, process.returncode, lines)
+    return torch.tensor([float(value) for value in re.findall(r"-?\d+\.\d{6}\b|nan|inf", lines[-1])])
+
+
+def _environment() -> dict[str, str]:
+    settings = {name: value for name, value in os.environ.items() if not name.startswith("LLAMA_ARG_")}
+    return settings | {"OMP_THREAD_LIMIT": str(torch.get_num_threads())}  # some programs have no option for it
+
+
+def _failure(program: str, status: int, log: list[str]) -> UserError:
+    causes = [line.strip() for line in log if re.search("error|failed", line, re.IGNORECASE)] or log[-1:]
+    return UserError(f"{program} failed with status {status}: {' '.join(causes[:2])}")

@@ -12,7 +12,7 @@ from dsprune.models.architecture import Architecture, LayerShape
 from dsprune.models.source import ModelSource
 from dsprune.units.padding import enclosing, pad_model
 
-STUB_CHANNELS = 32  # the fewest that quantize
+QUANTIZATION_BLOCK = 32  # llama.cpp quantizes no matrix whose width is not a multiple of this
 _EMPTY = LayerShape(0, 0, 0)
 
 
@@ -56,8 +56,6 @@ class Served:
     def caveats(self) -> list[str]:
         """Where llama.cpp will differ from transformers, as sentences for the user."""
         found = []
-        if self.source.family.vision:
-            found.append("The GGUF holds the language model alone, without the image encoder: it takes text only.")
         if self.context < self.source.positions:
             found.append(
                 f"llama.cpp's {self.name} has no sliding window, so the GGUF states a context of {self.context} "
@@ -111,6 +109,9 @@ def served(architecture: Architecture) -> Served:
         if target is not targets[-1]:
             reason += f", and its {targets[-1].name}, which does not, {_obstacle(architecture, targets[-1])}"
     reasons = [reason] * (layers != architecture.layers)
+    if architecture.hidden_size % QUANTIZATION_BLOCK == 0 and any(layer.ffn % QUANTIZATION_BLOCK for layer in layers):
+        layers = [replace(layer, ffn=layer.ffn + -layer.ffn % QUANTIZATION_BLOCK) for layer in layers]
+        reasons.append(f"quantizes only FFN widths that are multiples of {QUANTIZATION_BLOCK}")
     period, places = None, list(range(len(layers)))
     if target.window_period and any(sliding := sliding_layers(architecture)):
         period, places, depth = regular_pattern(sliding, target.window_period)
@@ -167,6 +168,6 @@ def _with_stubs(architecture: Architecture, target: Target) -> list[LayerShape]:
         if not layer.heads and (not target.skips_sublayers or index == 0 or getattr(text, "attention_bias", False)):
             layer = replace(layer, kv_heads=1, heads=1)
         if not layer.ffn and (layer.heads or index == last or getattr(text, "mlp_bias", False)):
-            layer = replace(layer, ffn=STUB_CHANNELS)
+            layer = replace(layer, ffn=QUANTIZATION_BLOCK)
         layers.append(layer)
     return layers

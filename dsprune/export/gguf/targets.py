@@ -2,15 +2,15 @@
 
 from dataclasses import dataclass, replace
 
-_SILU = "silu", "swish"
+SILU = "silu", "swish"
 # llama.cpp has only the tanh form. The exact one differs from it by less than its half-precision table does.
-_GELU = "gelu_pytorch_tanh", "gelu_new", "gelu_fast", "gelu"
+GELU = "gelu_pytorch_tanh", "gelu_new", "gelu_fast", "gelu"
 
 
 @dataclass(frozen=True)
 class Target:
     name: str
-    activations: tuple[str, ...] = _SILU
+    activations: tuple[str, ...] = SILU
     activation_field: str = "hidden_act"  # in config.json
     per_layer: bool = False  # it reads a list of sizes
     skips_sublayers: bool = False  # a size of 0 is allowed, in some places
@@ -29,9 +29,9 @@ class Target:
 _LLAMA = Target("llama", output_biases=True, adjacent_pairs=True, frequency_tables=True)
 _DECI = replace(_LLAMA, name="deci", per_layer=True, skips_sublayers=True)
 _QWEN2 = Target("qwen2", heads_fill=True)
-_GEMMA3 = Target("gemma3", _GELU, "hidden_activation", window_period=6, largest_depth=62)
+_GEMMA3 = Target("gemma3", GELU, "hidden_activation", window_period=6, largest_depth=62)
 _GPT2 = Target(
-    "gpt2", _GELU, "activation_function", heads_fill=True, output_biases=True, fused=("attention",), rotary=False
+    "gpt2", GELU, "activation_function", heads_fill=True, output_biases=True, fused=("attention",), rotary=False
 )
 
 # By `model_type`: the family's own architecture, and then any that computes the same with per-layer sizes.
@@ -44,8 +44,8 @@ TARGETS: dict[str, tuple[Target, ...]] = {
     "qwen2_5_vl": (_QWEN2, _DECI),  # on text, its three rotary positions are equal
     "qwen3": (Target("qwen3"), Target("openelm", per_layer=True, tied_only=True, fused=("attention",))),
     "phi3": (Target("phi3", heads_fill=True, fused=("attention", "ffn"), frequency_tables=True), _DECI),
-    "gemma": (Target("gemma", _GELU, tied_only=True),),
-    "gemma2": (Target("gemma2", _GELU, "hidden_activation", tied_only=True, window_period=2, largest_depth=46),),
+    "gemma": (Target("gemma", GELU, tied_only=True),),
+    "gemma2": (Target("gemma2", GELU, "hidden_activation", tied_only=True, window_period=2, largest_depth=46),),
     "gemma3_text": (_GEMMA3,),
     "gemma3": (_GEMMA3,),
     "gpt2": (_GPT2,),

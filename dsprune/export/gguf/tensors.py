@@ -1,12 +1,9 @@
 """A model's weights under llama.cpp's names and in its layouts, a run of rows at a time."""
 
-import math
-from collections.abc import Iterator
-from dataclasses import dataclass
-
 import torch
 from torch import Tensor
 
+from dsprune.export.gguf.file import Stored, matrix_dtype
 from dsprune.export.gguf.rotary import Rotary
 from dsprune.export.gguf.serving import Served
 from dsprune.models.families import Family, Space
@@ -18,33 +15,6 @@ _FUSED = {
     "ffn": {"ffn_gate": "ffn_up"},
 }
 _POSITIONS = "position_embd.weight"
-
-
-@dataclass(frozen=True)
-class Stored:
-    """A tensor of the file. Its rows are those of its parts, one after another."""
-
-    name: str
-    dtype: torch.dtype
-    weights: Tensors
-    parts: list[str]
-
-    @property
-    def shape(self) -> tuple[int, ...]:
-        shapes = [self.weights.shapes[part] for part in self.parts]
-        return sum(shape[0] for shape in shapes), *shapes[0][1:]
-
-    @property
-    def nbytes(self) -> int:
-        return math.prod(self.shape) * self.dtype.itemsize
-
-    def data(self) -> Iterator[memoryview]:
-        for _, run in self.weights.in_runs(self.parts):
-            yield run.detach().to("cpu", self.dtype).contiguous().view(-1).view(torch.uint8).numpy().data
-
-
-def matrix_dtype(model: ModelSource) -> torch.dtype:
-    return model.dtype if model.dtype in (torch.bfloat16, torch.float16) else torch.float32
 
 
 def stored_tensors(model: ModelSource, served: Served) -> list[Stored]:
