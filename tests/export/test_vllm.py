@@ -41,7 +41,12 @@ needs_vllm = pytest.mark.skipif(not importlib.util.find_spec("vllm"), reason="vL
 def dense(family, folder):
     sizes = {"hidden_size": 96, "num_attention_heads": 12, "num_key_value_heads": 3, "num_hidden_layers": 4}
     if family in SEEING:
-        return open_model(str(tiny_vision.save(family, folder, **sizes)))
+        path = tiny_vision.save(family, folder, **sizes) / "preprocessor_config.json"
+        colours = {"image_mean": [0.5] * 3, "image_std": [0.5] * 3}  # vLLM's own classes know no defaults
+        path.write_text(json.dumps(json.loads(path.read_text()) | colours))
+        return open_model(str(folder))
+    if family == "qwen3":  # as published: vLLM's own class would drop the bias of o_proj
+        sizes["attention_bias"] = False
     if family.startswith("gemma3"):  # scaled as in the 4B model and up
         sizes["layer_types"] = ["sliding_attention", "full_attention"] * 2
         sizes["rope_parameters"] = {
@@ -339,6 +344,7 @@ def import_vllm_for_cpu():
 
     registry._run_in_subprocess = lambda inspect: inspect()  # saves importing vLLM anew for each family
     torch.ops._C.init_cpu_memory_env = lambda nodes: None
+    torch.ops._C.gelu_new = None  # looked up, and never called
     for name, kernel in vars(Kernels).items():
         if not name.startswith("_"):
             setattr(_cpu_ops, name, kernel)
