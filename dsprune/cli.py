@@ -103,6 +103,7 @@ def _parser() -> argparse.ArgumentParser:
     export.add_argument(
         "--pad", choices=get_args(Padding), help="With hf, add zeros: up to a stock config, or for vLLM."
     )
+    export.add_argument("--tp", type=_count, help="GPUs that it must split over, for megatron (2) or --pad vllm (1).")
     export.add_argument("--mask", type=Path, metavar="FILE", help="Remove the units that this JSON file lists.")
     export.add_argument("--sparsity", type=float, help="Where to cut a checkpoint. By default, where its gates stand.")
     export.add_argument("--like", metavar="MODEL", help="The config and tokenizer of a Megatron or ZeRO checkpoint.")

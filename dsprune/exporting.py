@@ -1,43 +1,22 @@
 """`export`: any model that dsprune can read, in the format of a runtime. It needs no GPU and no launcher."""
 
-from collections.abc import Callable
 from dataclasses import replace
 from pathlib import Path
-from typing import Any, NamedTuple, get_args
+from typing import Any, get_args
 
 import torch
 
 from dsprune import files
 from dsprune.config import ExportFormat, Padding, StoredType
 from dsprune.console import gibibytes, short, table
-from dsprune.disk import check_disk
 from dsprune.errors import UserError
-from dsprune.export import gguf, hf, hf_check, megatron, vllm
 from dsprune.models.source import ModelSource
 from dsprune.origins import Origin, open_origin
-from dsprune.report.card import card, write_card
 from dsprune.report.history import History
 from dsprune.report.outcome import sizes
 from dsprune.units.mask_file import read_mask
-from dsprune.units.padding import pad_model, stock_layer
 from dsprune.units.slicing import slice_model
-
-
-class _Format(NamedTuple):
-    parameters: Callable[[ModelSource], int]  # as stored. It refuses a model that the format cannot hold
-    write: Callable[[ModelSource, Path], list[str] | None]
-    check: Callable[[ModelSource, Path], str]
-
-
-_FORMATS = {
-    "hf": _Format(lambda model: model.architecture.parameters, hf.write, hf_check.check),
-    "gguf": _Format(lambda model: gguf.served(model.architecture).parameters, gguf.write, gguf.check),
-    "megatron": _Format(
-        lambda model: model.architecture.with_layers(megatron.served(model.architecture)).parameters,
-        megatron.write,
-        megatron.check,
-    ),
-}
+from dsprune.writers import WRITERS, Order
 
 
 def export_model(
@@ -46,6 +25,7 @@ def export_model(
     *,
     format: ExportFormat | None = None,
     pad: Padding | None = None,
+    tp: int | None = None,
     mask: str | Path | None = None,
     sparsity: float | None = None,
     like: str | Path | None = None,
@@ -55,33 +35,20 @@ def export_model(
     """Write `out`, which appears whole or not at all. docs/export.md describes the options."""
     out = Path(out).resolve()
     format = format or ("gguf" if out.suffix.lower() == ".gguf" else "hf")
-    _check_options(out, format, pad, sparsity, dtype)
+    _check_options(out, format, pad, tp, sparsity, dtype)
     origin = open_origin(str(source), str(like) if like else None, sparsity, verify=check)
     if mask:
         origin = _masked(origin, Path(mask), source)
-    model, history, notes = _as_stored(origin.model, dtype), origin.history, origin.notes
-    stored = _padded(model, pad) if format == "hf" else model
-    if format == "hf":
-        notes += _about_padding(model, stored)
-        card(stored.architecture, history)  # refuses a damaged history before the weights are written
-    chosen = _FORMATS[format]
-    parameters = chosen.parameters(stored)
-    check_disk(next(filter(Path.exists, out.parents)), parameters * model.dtype.itemsize)
-    with files.atomic(out) as partial:
-        notes += chosen.write(stored, partial) or []
-        if format == "hf":
-            write_card(partial, stored, history)
-        elif history and partial.is_dir():
-            history.write(partial, model)
-        checked = chosen.check(model, partial) if check else None
+    model = _as_stored(origin.model, dtype)
+    written = WRITERS[format](Order(model, origin.history, out, check, pad, tp))
     return {
         "out": str(out),
         "format": format,
         "parameters": model.architecture.parameters,
-        "stored_parameters": parameters,
+        "stored_parameters": written.parameters,
         "bytes": files.size(out),
-        "checked": checked,
-        "notes": notes,
+        "checked": written.checked,
+        "notes": origin.notes + written.notes,
     }
 
 
@@ -93,12 +60,16 @@ def describe(result: dict[str, Any]) -> str:
     return "\n".join([f"Wrote {result['out']}", table(rows), *(f"  note: {note}" for note in result["notes"])])
 
 
-def _check_options(out: Path, format: str, pad: str | None, sparsity: float | None, dtype: str | None) -> None:
+def _check_options(
+    out: Path, format: str, pad: str | None, tp: int | None, sparsity: float | None, dtype: str | None
+) -> None:
     for flag, value, choices in ("format", format, ExportFormat), ("pad", pad, Padding), ("dtype", dtype, StoredType):
         if value and value not in get_args(choices):
             raise UserError(f"--{flag} cannot be {value}: choose from {', '.join(get_args(choices))}.")
     if pad and format != "hf":
         raise UserError(f"--pad is for --format hf. A {format} export pads by itself where it must.")
+    if tp is not None and (tp < 1 or not (format == "megatron" or pad == "vllm")):
+        raise UserError("--tp is a number of GPUs, for --format megatron or --pad vllm.")
     if sparsity is not None and not 0 < sparsity < 1:
         raise UserError(f"--sparsity cannot be {sparsity:g}: it is a share, such as 0.3.")
     if out.exists() and (format == "gguf" or not out.is_dir() or any(out.iterdir())):
@@ -134,26 +105,3 @@ def _as_stored(model: ModelSource, dtype: StoredType | None) -> ModelSource:
     return replace(
         model, architecture=architecture, weights=model.weights.changed(dict.fromkeys(model.weights, rounded))
     )
-
-
-def _padded(model: ModelSource, pad: Padding | None) -> ModelSource:
-    own = model.architecture
-    if not pad or not own.is_per_layer:
-        return model
-    if pad == "vllm" and vllm.takes_per_layer(own):
-        return pad_model(model, vllm.least_shapes(own))
-    if not (layer := stock_layer(own)):
-        raise UserError(
-            f"No stock {own.config.model_type} config has a hidden size of {own.hidden_size} and room for every "
-            "layer's heads, so this model cannot be padded to one. Prune with --shape uniform."
-        )
-    return pad_model(model, [layer] * len(own.layers), [max(own.vision_ffn, default=0)] * len(own.vision_ffn))
-
-
-def _about_padding(model: ModelSource, stored: ModelSource) -> list[str]:
-    own, padded = model.architecture, stored.architecture
-    if padded.parameters != own.parameters:
-        return [f"It is padded with zeros from {short(own.parameters)} to {short(padded.parameters)} parameters."]
-    if own.is_per_layer and not (vllm.takes_per_layer(own) and vllm.least_shapes(own) == own.layers):
-        return ["To serve this model in vLLM, export it with --pad vllm."]
-    return []

@@ -15,17 +15,15 @@ from dsprune.units.goal import Goal, Serving
 from dsprune.units.selector import select
 
 _BLOCKS = {"vllm": 128, "gguf": 256}  # of Marlin's kernels on each GPU, and of llama.cpp's K-quants
-_TAKES_PER_LAYER = {"vllm": vllm.takes_per_layer, "gguf": gguf.takes_per_layer}
 _FEWEST_STEPS = 4
 
 
 def with_shape(settings: Settings, origin: Architecture) -> Settings:
-    if "gguf" in settings.runtimes:
+    if unable := "gguf" in settings.runtimes and not gguf.takes_per_layer(origin):
         gguf.served(origin)  # refuses what no shape could mend
-    unable = [runtime for runtime in settings.runtimes if not _TAKES_PER_LAYER[runtime](origin)]
     if unable and settings.shape == "per-layer":
         raise UserError(
-            f"--for {unable[0]} cannot hold per-layer sizes for this {origin.config.model_type} model, and padding "
+            f"--for gguf cannot hold per-layer sizes for this {origin.config.model_type} model, and padding "
             "would give back most of what was removed. The nearest is --shape uniform."
         )
     return settings.with_defaults({"shape": "uniform" if unable or settings.target_config else "per-layer"})

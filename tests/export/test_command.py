@@ -75,6 +75,21 @@ def test_a_padded_export_is_stock_and_says_so(run, tmp_path):
     assert "padding" in (tmp_path / "out/README.md").read_text()
 
 
+def test_padding_for_vllm_gives_every_layer_heads_that_split(trained, tmp_path):
+    (mask := tmp_path / "mask.json").write_text('{"format_version": 1, "remove": {"heads": {"0": [0, 1, 2, 3, 4, 5]}}}')
+    assert "--pad vllm" in dsprune.export_model(trained, tmp_path / "plain", mask=mask)["notes"][0]
+    dsprune.export_model(tmp_path / "plain", tmp_path / "out", pad="vllm", tp=4)
+    assert [shape["heads"] for shape in load(tmp_path / "out").config.layer_shapes] == [4, 8, 8]
+    torch.testing.assert_close(*(load(tmp_path / each)(IDS).logits for each in ("out", "plain")), atol=1e-4, rtol=0)
+
+
+def test_a_run_comes_back_from_megatron_with_its_card(run, tmp_path):
+    main(f"export {run} --format megatron --tp 4 --no-check --out {tmp_path}/megatron".split())
+    main(f"export {tmp_path}/megatron --format hf --out {tmp_path}/back".split())
+    for name in "model.safetensors", "README.md":
+        assert (tmp_path / "back" / name).read_bytes() == (run / "model" / name).read_bytes()
+
+
 def test_checkpoints_give_the_models_that_the_run_had(run, trained, tmp_path):
     dsprune.export_model(checkpoint(run, "recover-end"), tmp_path / "last")
     torch.testing.assert_close(weights(tmp_path / "last"), weights(run / "model"), atol=0, rtol=0)
