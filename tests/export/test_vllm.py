@@ -341,7 +341,10 @@ def import_vllm_for_cpu():
     import vllm
     from vllm import _cpu_ops
     from vllm.model_executor.models import registry
+    from vllm.v1.engine import core
 
+    if "RANK" in os.environ:  # the launcher's process group cannot be made a second time
+        core.cleanup_dist_env_and_memory = lambda: None
     registry._run_in_subprocess = lambda inspect: inspect()  # saves importing vLLM anew for each family
     torch.ops._C.init_cpu_memory_env = lambda nodes: None
     torch.ops._C.gelu_new = None  # looked up, and never called
