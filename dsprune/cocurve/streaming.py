@@ -14,7 +14,7 @@ from dsprune.errors import UserError
 from dsprune.models.families import Space
 from dsprune.models.source import ModelSource
 from dsprune.models.tower import Tower, see
-from dsprune.parallel.blocks import choose_attention
+from dsprune.parallel.attention import choose_attention
 from dsprune.parallel.team import ALONE, Team
 from dsprune.parallel.tensor import ModelShare
 

@@ -21,6 +21,7 @@ from dsprune.distill.teacher_cache import TeacherCache
 from dsprune.models.source import ModelSource
 from dsprune.models.tower import Tower
 from dsprune.parallel import blocks, zero
+from dsprune.parallel.attention import choose_attention
 from dsprune.parallel.ds_config import engine_config
 from dsprune.parallel.hardware import release_memory
 from dsprune.parallel.memory import Footprint
@@ -164,7 +165,7 @@ class Trainer:
         settings, world = self.settings, self.world
         dtype = getattr(torch, settings.dtype)
         model = zero.load_sharded(source, dtype, world, config)
-        blocks.choose_attention(model, world.device, dtype, settings.seq_len)
+        choose_attention(model, world.device, dtype, settings.seq_len)
         layers = model.get_submodule(source.architecture.family.layers)
         # Torch 2.11 compiles megatron's layers without complaint, and the model then trains wrongly.
         policy = "never" if world.tensor.size > 1 and torch.__version__ < "2.13" else settings.runtime.compile

@@ -12,7 +12,8 @@ from dsprune.console import gibibytes
 from dsprune.errors import DoesNotFit
 from dsprune.manifest import Outset
 from dsprune.models.architecture import Architecture, LayerShape
-from dsprune.parallel.blocks import repays_compiling, uses_matmul_attention
+from dsprune.parallel.attention import uses_matmul_attention
+from dsprune.parallel.blocks import repays_compiling
 from dsprune.parallel.ds_config import ds_values
 from dsprune.parallel.hardware import CHUNK_LOGITS, Machine
 

@@ -104,9 +104,15 @@ def start_engine(module: nn.Module, optimizer: torch.optim.Optimizer, config: di
 
     if team.size > 1:
         engine.optimizer._get_norm_groups = team_norms
+    if world.data.size == 1:  # averaging over one rank would copy every gradient four times
+        engine.optimizer._DeepSpeedZeroOptimizer_Stage3__avg_scatter_grads = _own_gradients
     if world.data.size == 1 and engine.zero_max_reuse_distance() and not engine.optimizer.offload_param:
         _gather_once_a_step(engine)
     return engine
+
+
+def _own_gradients(parameters: list[Any], _: torch.dtype) -> list[Tensor]:
+    return [parameter.grad.flatten() for parameter in parameters]
 
 
 def _gather_once_a_step(engine: Any) -> None:

@@ -6,7 +6,7 @@ from torch.utils._python_dispatch import TorchDispatchMode
 from dsprune.distill import loss
 from dsprune.distill.loss import Head, Loss, compare
 from dsprune.distill.pair import Quality
-from dsprune.parallel.blocks import choose_attention
+from dsprune.parallel.attention import choose_attention
 from tests import tiny
 
 

@@ -87,7 +87,7 @@ def test_every_family_is_cut_in_depth_and_width_and_fine_tuned(family, text, tmp
 
 
 def test_layers_that_share_a_compiled_graph_train_as_eager_ones_do(trained, chats, tmp_path, monkeypatch):
-    monkeypatch.setitem(blocks._SYMBOLIC_COST, "cuda", 1)
+    monkeypatch.setattr(blocks, "_MOST_SHAPES", 1)
     job = TRAINING | {"data": chats, "dtype": "float32", "runtime.recompute": True, "align": 8, "sparsity": 0.33}
     for policy in "never", "always":
         dsprune.prune(trained, out=tmp_path / policy, **job | {"runtime.compile": policy})
