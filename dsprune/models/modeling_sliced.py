@@ -58,11 +58,13 @@ class EmptyAttention(EmptyMLP):
 class OwnHeads:
     """The model's config, with one layer's number of heads. A later change of attention kernel still reaches it."""
 
+    shared: Any = None  # while a copy is being made
+
     def __init__(self, config: Any, heads: int) -> None:
         self.shared, self.num_attention_heads = config, heads
 
     def __getattr__(self, name: str) -> Any:
-        return getattr(object.__getattribute__(self, "shared"), name)
+        return getattr(self.shared, name)
 
 
 def set_head_counts(attention: Any, heads: int, kv_heads: int) -> None:

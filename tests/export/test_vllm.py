@@ -202,6 +202,14 @@ def test_gpt2_keeps_a_kv_head_for_each_head(models):
     assert least_shapes(with_layers(models, "gpt2", (1, 1, 8)), 2) == [LayerShape(2, 2, 8)]
 
 
+def test_a_per_layer_phi3_compiles_to_one_graph(models, tmp_path):
+    """vLLM allows no break in it."""
+    folder, ids = exported(per_layer(models["phi3"]), tmp_path / "model"), torch.arange(5, 12)[None]
+    model = transformers.AutoModel.from_pretrained(folder, trust_remote_code=True)
+    compiled = torch.compile(model, fullgraph=True, backend="eager")
+    torch.testing.assert_close(compiled(ids, use_cache=False)[0], model(ids)[0])
+
+
 def serve(*arguments, ranks=1):
     """Results by the folder's name, and whether its code was trusted. The engine changes its process for good."""
     launcher = ["-m", "torch.distributed.run", "--standalone", "--local-addr=127.0.0.1", f"--nproc-per-node={ranks}"]
