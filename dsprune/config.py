@@ -128,7 +128,7 @@ class DigsSettings(Section):
     prune_share: Share = _by_rule("Share of the tokens by which the cut is made.")
     gate_lr: Positive = _by_rule("Learning rate of the gates' logits.")
     noise: Annotated[float, Field(gt=0, le=1)] = _by_rule("Scale of the gates' noise; 1 is the published one.")
-    shrink: bool = Field(True, description="Slice closed units out of the student on the way, where that saves time.")
+    shrink: bool = _by_rule("Slice closed units out of the student on the way, where that saves time. Unset: yes.")
     initial_logit: float = _by_rule("Where the logits start.")
 
 

@@ -31,7 +31,8 @@ def run_bytes(settings: Settings, student: Architecture, periodic: bool) -> floa
     if settings.tokens:
         gated = [each for each in settings.milestones if each > settings.sparsity_before_training]
         large = settings.uses_gates * (1 + bool(settings.train.dense_steps) + len(gated))
-        large += periodic * (settings.runtime.keep_checkpoints + 1)
+        shrinks = settings.uses_gates and settings.digs.shrink is not False  # each time from such a checkpoint
+        large += (periodic or shrinks) * (settings.runtime.keep_checkpoints + 1)
         checkpoints = large * checkpoint_bytes(settings, student)
         checkpoints += (1 + bool(settings.sft.tokens)) * checkpoint_bytes(settings, student, settings.sparsity)
     return total + max(spilled, checkpoints)

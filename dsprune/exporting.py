@@ -35,12 +35,18 @@ def export_model(
     """Write `out`, which appears whole or not at all. docs/export.md describes the options."""
     out = Path(out).resolve()
     format = format or ("gguf" if out.suffix.lower() == ".gguf" else "hf")
-    _check_options(out, format, pad, tp, sparsity, dtype)
+    _check_options(format, pad, tp, sparsity, dtype)
+    _check_out(out, format)
     origin = open_origin(str(source), str(like) if like else None, sparsity, verify=check)
     if mask:
         origin = _masked(origin, Path(mask), source)
     model = _as_stored(origin.model, dtype)
-    written = WRITERS[format](Order(model, origin.history, out, check, pad, tp))
+    with files.locked(lock := out.with_name(f".{out.name}.lock"), f"Another export is writing {out}."):
+        try:
+            _check_out(out, format)  # another may have finished meanwhile
+            written = WRITERS[format](Order(model, origin.history, out, check, pad, tp))
+        finally:
+            lock.unlink()
     return {
         "out": str(out),
         "format": format,
@@ -60,9 +66,7 @@ def describe(result: dict[str, Any]) -> str:
     return "\n".join([f"Wrote {result['out']}", table(rows), *(f"  note: {note}" for note in result["notes"])])
 
 
-def _check_options(
-    out: Path, format: str, pad: str | None, tp: int | None, sparsity: float | None, dtype: str | None
-) -> None:
+def _check_options(format: str, pad: str | None, tp: int | None, sparsity: float | None, dtype: str | None) -> None:
     for flag, value, choices in ("format", format, ExportFormat), ("pad", pad, Padding), ("dtype", dtype, StoredType):
         if value and value not in get_args(choices):
             raise UserError(f"--{flag} cannot be {value}: choose from {', '.join(get_args(choices))}.")
@@ -72,6 +76,11 @@ def _check_options(
         raise UserError("--tp is a number of GPUs, for --format megatron or --pad vllm.")
     if sparsity is not None and not 0 < sparsity < 1:
         raise UserError(f"--sparsity cannot be {sparsity:g}: it is a share, such as 0.3.")
+
+
+def _check_out(out: Path, format: str) -> None:
+    if out.is_mount():
+        raise UserError(f"--out {out} is a mount point, which cannot be replaced whole. Name a folder inside it.")
     if out.exists() and (format == "gguf" or not out.is_dir() or any(out.iterdir())):
         raise UserError(f"--out {out} exists. Name a new {'file' if format == 'gguf' else 'or empty folder'}.")
 

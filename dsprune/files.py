@@ -1,10 +1,13 @@
 """Writing files and folders so that they appear whole or not at all."""
 
+import fcntl
 import os
 import shutil
 from collections.abc import Iterator
 from contextlib import contextmanager
 from pathlib import Path
+
+from dsprune.errors import UserError
 
 
 def partial_path(path: Path) -> Path:
@@ -38,6 +41,18 @@ def publish(path: Path) -> None:
         sync(entry)
     partial.replace(path)
     sync(path.parent)
+
+
+@contextmanager
+def locked(path: Path, refusal: str) -> Iterator[None]:
+    """Hold the file against other jobs. The lock ends with the process, however that ends."""
+    path.parent.mkdir(parents=True, exist_ok=True)
+    with path.open("a") as file:
+        try:
+            fcntl.flock(file, fcntl.LOCK_EX | fcntl.LOCK_NB)
+        except BlockingIOError as error:
+            raise UserError(refusal) from error
+        yield
 
 
 @contextmanager

@@ -167,6 +167,7 @@ def _with_gates(settings: Settings, steps: int, scale: float, other_teacher: boo
     settings = settings.with_defaults(
         {
             "train.dense_steps": min(steps // 10, 1000) if other_teacher else 0,
+            "digs.shrink": True,
             "digs.noise": _rounded(0.3 + 0.7 * scale),
             "digs.initial_logit": _rounded(3 + 2 * scale),
         }

@@ -1,6 +1,5 @@
 """A run's folder: whose it is, and whether a command continues it."""
 
-import fcntl
 import json
 import shutil
 from collections.abc import Iterator
@@ -78,17 +77,12 @@ class RunFolder:
 
     @contextmanager
     def claimed(self) -> Iterator[None]:
-        """Hold the folder against other jobs. The lock ends with the process, however that ends."""
+        """Hold the folder against other jobs."""
         existed, had_data = self.path.exists(), self.data.exists()
         ours = {self._lock, files.partial_path(self.marker)}
         if existed and not self.record() and (not self.path.is_dir() or set(self.path.iterdir()) - ours):
             raise UserError(f"--out {self.path} exists and is not a dsprune run. Name a new or empty folder.")
-        self.path.mkdir(parents=True, exist_ok=True)
-        with self._lock.open("a") as lock:
-            try:
-                fcntl.flock(lock, fcntl.LOCK_EX | fcntl.LOCK_NB)
-            except BlockingIOError as error:
-                raise UserError(f"Another job is running in {self.path}.") from error
+        with files.locked(self._lock, f"Another job is running in {self.path}."):
             try:
                 yield
             except UserError:

@@ -13,6 +13,7 @@ from dsprune.errors import UserError
 from dsprune.export import gguf, hf, hf_check, megatron, vllm
 from dsprune.export.megatron.shapes import DEFAULT_TP
 from dsprune.files import atomic
+from dsprune.models.folder import open_tokenizer
 from dsprune.models.source import ModelSource
 from dsprune.report.card import card, write_card
 from dsprune.report.history import History
@@ -46,6 +47,8 @@ def to_hf(order: Order) -> Written:
     if vllm.least_shapes(padded) != padded.layers:
         notes.append("vLLM refuses a layer that has no attention. To serve this model there, add --pad vllm.")
     card(padded, order.history)  # refuses a damaged history before the weights are written
+    if order.check:
+        open_tokenizer(str(stored.folder))  # the check needs it
     order.check_disk(padded.parameters)
     with atomic(order.out) as folder:
         hf.write(stored, folder)

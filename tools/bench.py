@@ -11,9 +11,11 @@ import json
 import multiprocessing
 import os
 import socket
+import sys
 import tempfile
+import traceback
 from collections.abc import Callable
-from concurrent.futures import ProcessPoolExecutor
+from concurrent.futures import ProcessPoolExecutor, as_completed
 from contextlib import ExitStack
 from functools import partial
 from pathlib import Path
@@ -77,14 +79,15 @@ def set_environment(values: dict[str, str]) -> None:
 
 
 def on_all(ranks: list[ProcessPoolExecutor], work: Callable[..., Any], *arguments: Any) -> Any:
-    results = [each.result() for each in [rank.submit(work, *arguments) for rank in ranks]]
-    for rank in ranks:
-        rank.shutdown()
-    return results[0]
+    try:
+        return [each.result() for each in as_completed([rank.submit(work, *arguments) for rank in ranks])][0]  # noqa: RUF015
+    finally:
+        for rank in ranks:
+            rank.shutdown(wait=len(ranks) == 1 or not sys.exception())
 
 
 def main() -> None:
-    options, best = parse(), 0.0
+    options, best, failed = parse(), 0.0, []
     with ExitStack() as stack:
         folder = options.folder or Path(stack.enter_context(tempfile.TemporaryDirectory()))
         values = SETTINGS | {"model": options.model, "data": options.data or inputs.text(folder / "text.jsonl", 2**20)}
@@ -97,7 +100,12 @@ def main() -> None:
         for name, count in counts.items():
             out = tempfile.mkdtemp(prefix=f"{name}-", dir=folder)
             ranks = waiting.get(name) or start_ranks(count, stack)
-            found = on_all(ranks, measurements(options)[name], values | {"out": out})
+            try:
+                found = on_all(ranks, measurements(options)[name], values | {"out": out})
+            except Exception:  # such as too little memory, which need not cost the other measurements
+                traceback.print_exc()
+                failed.append(name)
+                continue
             for figures in found if isinstance(found, list) else [found]:
                 if name == "baseline":
                     best = figures["tokens_per_second"]
@@ -105,6 +113,8 @@ def main() -> None:
                     figures["against_baseline"] = figures["tokens_per_second"] / best
                 shown = {key: round(value, 3) if isinstance(value, float) else value for key, value in figures.items()}
                 print(json.dumps({"measurement": name} | shown), flush=True)
+    if failed:
+        raise SystemExit(f"These failed: {', '.join(failed)}.")
 
 
 if __name__ == "__main__":

@@ -68,6 +68,7 @@ class GateLearner:
         all_open = self._shaping.as_if_arrived(torch.ones_like(self._raw).double())
         self._already_cut = units.sparsity(all_open).item()
         self.running = _Running()
+        self._for_the_cut: Tensor | None = None  # the gate values that `prepare_cut` has chosen
         self._attach(trainer)
         self._settle()
         # As in the last step, since asking the device again would make it wait.
@@ -209,7 +210,7 @@ class GateLearner:
     @torch.no_grad()
     def _settle(self) -> None:
         self.logits = self._shaped(self._raw, solve=True)
-        self._for_the_cut: Tensor | None = None
+        self._for_the_cut = None
 
     def _standing(self) -> Tensor:
         reached = self.units.sparsity(gates.keep_probability(self.logits.double()))

@@ -139,6 +139,7 @@ class Loop:
             self._start_saving(trainer, pruner)
         if stop:
             self._finish_saving(trainer)
+            trainer.close()
             raise Interrupted(f"Stopped and saved at step {progress.step}. The same command resumes the run.")
         if progress.step % settings.runtime.validate_every == 0:
             if pruner:

@@ -2,6 +2,7 @@
 
 import hashlib
 import json
+import shutil
 import uuid
 from collections.abc import Callable, Iterator
 from pathlib import Path
@@ -12,6 +13,7 @@ from torch import Tensor
 
 from dsprune import files, tensor_files
 from dsprune.config import Settings
+from dsprune.console import gibibytes
 from dsprune.data import Batch
 from dsprune.distill.loss import Likeliest
 from dsprune.distill.pair import MicroBatch
@@ -43,6 +45,9 @@ def claim(folder: Path, settings: Settings, fingerprint: str, vocabulary: int) -
         theirs = json.loads((folder / _MARKER).read_bytes())
         if key := next((key for key in ours if ours[key] != theirs[key]), None):
             raise UserError(f"train.teacher_cache {folder} was made with another {key}. Name another folder.")
+    needed = 6 * (train.top_k + 1) * settings.distill_tokens - files.size(folder)
+    if needed > (free := shutil.disk_usage(folder).free):
+        raise UserError(f"train.teacher_cache {folder} needs {gibibytes(needed)} more, and has {gibibytes(free)} free.")
 
 
 class TeacherCache:

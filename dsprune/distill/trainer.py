@@ -63,12 +63,15 @@ class Trainer:
         self.student.enable_input_require_grads()
         head_flops = 6 * settings.tokens / world.size * teacher.architecture.embedding_parameters
         compile_loss = blocks.repays_compiling(head_flops, world.device, settings.runtime.compile)
-        kernels = (
+        kernels: Any = (
             torch.compile(kernel) if compile_loss else kernel
             for kernel in (divergence, cross_entropy, rescaled_softmax)
         )
         dtype = getattr(torch, settings.dtype)
         self.towers = [Tower.of(source, dtype, world.device) for source in (start.model, teacher)]
+        ours, theirs = self.towers
+        if ours and theirs and (ours.key != theirs.key or settings.images.prune_tower):
+            ours.load()  # its checkpoint may be gone before this rank meets an image
         pair = Pair(
             self.student,
             self._load(self._share_of(teacher), config, passes=settings.tokens),

@@ -8,11 +8,6 @@ from dsprune.models.architecture import Architecture, LayerShape
 _VOCABULARY_STEP = 64  # vLLM pads the tables to a multiple of this, and then splits them
 
 
-def takes_per_layer(architecture: Architecture) -> bool:
-    """Whether vLLM serves this family with layers of different shapes. Its transformers backend takes all of ours."""
-    return True
-
-
 def least_shapes(architecture: Architecture, tensor_parallel: int = 1) -> list[LayerShape]:
     """The smallest shapes that hold each layer's own, and that vLLM can split over this many GPUs."""
     grouped = hasattr(architecture.text, "num_key_value_heads")

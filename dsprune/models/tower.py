@@ -71,6 +71,10 @@ class Tower:
         """Each FFN's output projection."""
         return [block.get_submodule(self._vision.output) for block in self.blocks]
 
+    def load(self) -> None:
+        """Now, and not at the first image."""
+        _ = self._model, self._projection
+
     def trunk(self, pictures: Sequence[Picture]) -> Tensor:
         given = [picture.inputs() for picture in pictures]
         joined = {key: torch.cat([each[key] for each in given], self._vision.picture_axis) for key in given[0]}

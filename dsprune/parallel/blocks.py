@@ -64,7 +64,7 @@ def compile_blocks(
                 _compile(block.get_submodule(sublayers[Space.QUERY]))
 
 
-def _varying(module: nn.Module, path: str, family: Family) -> tuple[list[tuple[Tensor, int]], list[nn.Module]]:
+def _varying(module: nn.Module, path: str, family: Family) -> tuple[Sequence[tuple[Tensor, int]], list[nn.Module]]:
     """The axes of a block's or a sublayer's parameters that pruning changes, and its projections that take gates."""
     prefix = f"{family.layers}.0.{path}".rstrip(".")
     axes = [(each, place[2]) for name, each in module.named_parameters(prefix) if (place := family.locate(name))]

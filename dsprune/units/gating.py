@@ -74,7 +74,8 @@ class GatedModel:
 
         def carry_back(loss: Tensor) -> None:
             reached = [(gate, leaf.grad) for gate, leaf in pairs if leaf.grad is not None]
-            torch.autograd.backward(*zip((loss, torch.ones_like(loss)), *reached, strict=True))
+            outputs, grads = zip((loss, torch.ones_like(loss)), *reached, strict=True)
+            torch.autograd.backward(outputs, grads)
 
         return carry_back
 

@@ -19,7 +19,7 @@ import torch
 import transformers
 
 from dsprune.export.hf import export_hf
-from dsprune.export.vllm import least_shapes, takes_per_layer, tensor_parallel_sizes
+from dsprune.export.vllm import least_shapes, tensor_parallel_sizes
 from dsprune.models.architecture import Architecture, LayerShape
 from dsprune.models.families import FAMILIES
 from dsprune.models.folder import open_model
@@ -223,7 +223,6 @@ def serve(*arguments, ranks=1):
 def served(models, tmp_path_factory):
     root = tmp_path_factory.mktemp("served")
     for family, model in models.items():
-        assert takes_per_layer(model.architecture)
         exported(per_layer(model), root / f"{family}-per_layer")
         exported(uniform(model), root / f"{family}-uniform")
     export_hf(per_layer(models["llama"]), root / "unpadded")

@@ -8,11 +8,13 @@ import torch
 from safetensors.torch import load_file
 
 import dsprune
+from dsprune.distill import fp8
 from dsprune.models.families import FAMILIES
 from dsprune.parallel import blocks
 from tests import launch, tiny
 from tests.every_family import job_for
 from tests.runs.reading import block_weights, held_out_kl, load, rewind, scalars
+from tests.runs.test_shrinking import JOB as SHRINKING
 
 pytestmark = pytest.mark.gpu
 
@@ -92,6 +94,28 @@ def test_layers_that_share_a_compiled_graph_train_as_eager_ones_do(trained, chat
     for policy in "never", "always":
         dsprune.prune(trained, out=tmp_path / policy, **job | {"runtime.compile": policy})
     assert scalars(tmp_path / "always")["train/loss"] == pytest.approx(scalars(tmp_path / "never")["train/loss"], 0.02)
+
+
+def test_a_student_shrinks_and_its_checkpoints_are_exported(trained, text, tmp_path):
+    summary = dsprune.prune(trained, data=text, out=tmp_path / "run", **SHRINKING | {"dtype": "bfloat16"})
+    assert max(scalars(tmp_path / "run")["gates/sliced_out"].values()) > 0.3
+    dsprune.export_model(next(tmp_path.glob("run/checkpoints/*-prune-end")), tmp_path / "cut")
+    assert block_weights(load(tmp_path / "cut")) == block_weights(load(tmp_path / "run/model"))
+    assert summary["kl"] < 0.05
+
+
+@pytest.mark.parametrize("policy", ["never", "always"])
+def test_cheaper_teachers_teach_as_well(policy, trained, text, tmp_path):
+    job = DIGS | {"data": text, "runtime.compile": policy, "train.teacher_cache": tmp_path / "cache"}
+    first, second = (dsprune.prune(trained, out=tmp_path / n, **job | {"train.fp8_teacher": True})["kl"] for n in "ab")
+    assert second == pytest.approx(first, rel=0.1)
+    assert first < 1.5 * dsprune.prune(trained, out=tmp_path / "exact", data=text, **DIGS)["kl"]
+
+
+def test_fp8_kernels_give_the_numbers_of_the_cpu():
+    inputs, weight = torch.randn(2, 24, 64).bfloat16(), torch.randn(32, 64).bfloat16()
+    found = fp8.linear(inputs.cuda(), weight.cuda(), None).cpu()
+    torch.testing.assert_close(found, fp8.linear(inputs, weight, None), atol=0.2, rtol=0.02)
 
 
 def test_a_dry_run_and_the_plan_agree_on_the_card(trained, text, tmp_path):

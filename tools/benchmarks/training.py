@@ -101,4 +101,4 @@ def stepping(job: Job, student: StudentState) -> Iterator[tuple[Loop, Trainer, V
     with closing(trainer), closing(Loop(world, settings, job.text, held_out, store, monitor, Progress())) as loop:
         yield loop, trainer, figures
     if loop.progress.findings.get("skipped_steps"):
-        raise SystemExit("A gradient was not finite.")
+        raise ArithmeticError("A gradient was not finite.")
