@@ -18,6 +18,8 @@ from dsprune.parallel.hardware import has_compiler
 # Compiling one shape takes some seconds and saves about a fifth of its time, so it repays about this much work.
 _BREAK_EVEN_FLOPS = {"cpu": 1.5e13, "cuda": 2e16}
 _MOST_SHAPES = 4  # that get graphs of their own
+# Where whole blocks run fast over symbolic sizes. On a CPU only the FFNs do, but the shapes of attention are few.
+_SYMBOLIC_BLOCKS = ("cuda",)
 _SYMBOLIC_COST, _PARTS_COST = 10, 3  # times that work, for the graphs that all shapes share
 
 
@@ -46,10 +48,10 @@ def compile_blocks(
         for shape, group in alike.items():
             for block in group if repays(2 * passes * len(group) * architecture.matrix_parameters(shape)) else ():
                 _compile(block)
-    elif device.type == "cuda":  # where a graph over symbolic sizes runs as fast, and a model needs a few
+    elif device.type in _SYMBOLIC_BLOCKS:
         for block in blocks if repays(work / _SYMBOLIC_COST) else ():
             _compile(block, *_varying(block, "", family))
-    elif repays(work / _PARTS_COST):  # on a CPU it does so only without attention, whose shapes are few
+    elif repays(work / _PARTS_COST):
         sublayers = {space: path.partition(".")[0] for path, space in family.outputs.items()}
         heads = Counter(replace(shape, ffn=0) for shape in architecture.layers)
         for block, shape in zip(blocks, architecture.layers, strict=True):

@@ -8,7 +8,7 @@ from safetensors.torch import load_file
 from transformers import AutoModelForCausalLM
 
 import dsprune
-from dsprune.cocurve import rounds
+from dsprune.cocurve import backward, rounds
 from dsprune.cocurve.calibration import Calibration
 from dsprune.cocurve.curvature import measure
 from dsprune.cocurve.streaming import StreamedModel
@@ -65,7 +65,8 @@ def test_the_exported_refit_is_closer_to_the_dense_model_than_its_mask_alone(fam
 
 
 @pytest.mark.parametrize("family", ["llama", "gemma2", "phi3"])
-def test_saliency_equals_the_mask_gradients_of_stock_transformers(family, run, tmp_path):
+def test_saliency_equals_the_mask_gradients_of_stock_transformers(family, run, tmp_path, monkeypatch):
+    monkeypatch.setattr(backward, "spare_bytes", lambda _: 120_000)  # as on a GPU, some inputs wait in memory
     folder = tiny.save(tiny.model(family), tmp_path / "model")
     source, world = open_model(str(folder)), join_world()
     calibration = Calibration.share(Corpus(run / "data").held_out(64, 256), world, 4, seeds=range(4))

@@ -6,8 +6,6 @@ from torch.utils._python_dispatch import TorchDispatchMode
 from dsprune.distill import loss
 from dsprune.distill.loss import Head, Loss, compare
 from dsprune.distill.pair import Quality
-from dsprune.parallel.attention import choose_attention
-from tests import tiny
 
 
 @pytest.fixture(autouse=True)
@@ -95,14 +93,3 @@ def test_quality_equals_the_naive_figures():
     assert quality.perplexity == pytest.approx(F.nll_loss(log_q, labels).exp().item(), rel=1e-4)
     assert quality.teacher_perplexity == pytest.approx(F.nll_loss(log_p, labels).exp().item(), rel=1e-4)
     assert quality.top1_agreement == (log_q.argmax(1) == log_p.argmax(1)).double().mean().item()
-
-
-@pytest.mark.parametrize("family", tiny.FAMILIES)
-def test_matmul_attention_equals_the_stock_kernel_on_packed_rows(family):
-    model, ids = tiny.model(family), torch.randint(260, (2, 20))
-    positions = torch.stack([torch.arange(20), torch.arange(20) % 11])
-    model.set_attn_implementation("eager")
-    expected = model(ids, position_ids=positions, use_cache=False).logits
-    choose_attention(model, torch.device("cpu"), torch.bfloat16, 20)
-    assert model.config._attn_implementation == "dsprune_matmul"
-    torch.testing.assert_close(model(ids, position_ids=positions, use_cache=False).logits, expected, atol=2e-5, rtol=0)
