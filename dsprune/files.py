@@ -3,8 +3,9 @@
 import fcntl
 import os
 import shutil
+import threading
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from pathlib import Path
 
 from dsprune.errors import UserError
@@ -53,6 +54,25 @@ def locked(path: Path, refusal: str) -> Iterator[None]:
         except BlockingIOError as error:
             raise UserError(refusal) from error
         yield
+
+
+@contextmanager
+def draining(path: Path) -> Iterator[None]:
+    """Keep sending what is written under `path` on to the disk, so that it neither fills the cache nor waits for a sync."""
+    done = threading.Event()
+
+    def drain() -> None:
+        while not done.wait(0.05):
+            for file in [path, *path.glob("*")]:
+                with suppress(OSError), file.open("rb") as opened:
+                    os.posix_fadvise(opened.fileno(), 0, 0, os.POSIX_FADV_DONTNEED)
+
+    (thread := threading.Thread(target=drain)).start()
+    try:
+        yield
+    finally:
+        done.set()
+        thread.join()
 
 
 @contextmanager

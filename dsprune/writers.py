@@ -12,7 +12,7 @@ from dsprune.disk import check_disk
 from dsprune.errors import UserError
 from dsprune.export import gguf, hf, hf_check, megatron, vllm
 from dsprune.export.megatron.shapes import DEFAULT_TP
-from dsprune.files import atomic
+from dsprune.files import atomic, draining
 from dsprune.models.folder import open_tokenizer
 from dsprune.models.source import ModelSource
 from dsprune.report.card import card, write_card
@@ -51,7 +51,8 @@ def to_hf(order: Order) -> Written:
         open_tokenizer(str(stored.folder))  # the check needs it
     order.check_disk(padded.parameters)
     with atomic(order.out) as folder:
-        hf.write(stored, folder)
+        with draining(folder):
+            hf.write(stored, folder)
         write_card(folder, stored, order.history)
         return Written(padded.parameters, hf_check.check(order.model, folder) if order.check else None, notes)
 
@@ -63,7 +64,8 @@ def to_gguf(order: Order) -> Written:
         raise UserError(f"The image encoder goes to {beside}, which exists. Name another --out.")
     order.check_disk(parameters + sees * model.architecture.tower_parameters)
     with atomic(order.out) as path, atomic(beside) if sees else nullcontext() as projector:
-        notes = [f"The image encoder is in {beside}, for --mmproj."] * sees + gguf.write(model, path, projector)
+        with draining(path):
+            notes = [f"The image encoder is in {beside}, for --mmproj."] * sees + gguf.write(model, path, projector)
         return Written(parameters, gguf.check(model, path, projector) if order.check else None, notes)
 
 
@@ -72,7 +74,8 @@ def to_megatron(order: Order) -> Written:
     parameters = model.architecture.with_layers(megatron.served(model.architecture, tp)).parameters
     order.check_disk(parameters)
     with atomic(order.out) as folder:
-        notes = megatron.write(model, folder, tp)
+        with draining(folder):
+            notes = megatron.write(model, folder, tp)
         if order.history:
             order.history.write(folder, model)
         return Written(parameters, megatron.check(model, folder) if order.check else None, notes)

@@ -113,7 +113,8 @@ class GateLearner:
         running, shaping, self.standing = self.running, self._shaping, Standing(*readings[3:])
         if isinstance(pacer := self._gncl.rule, Pacer):
             pacer.steer(self._spent, self.standing.sparsity)
-        solution = self._gncl.step(Geometry(*readings[:3]))
+        # Arrival is seen a step late, and under a fixed norm one more step could go far beyond it.
+        solution = None if self.settings.digs.c_g and self.has_arrived else self._gncl.step(Geometry(*readings[:3]))
         # Heads first find their order freely, and are fully tied half-way to the target.
         running.tie_strength = min(1, max(running.tie_strength, 2 * self.share_done))
         ahead = min(self.share_done, 1) if self.settings.digs.c_g else 0

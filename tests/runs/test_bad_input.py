@@ -129,7 +129,7 @@ def test_editing_the_saved_config_is_a_change_of_settings(here, capsys):
 
 
 def test_a_model_beyond_the_memory_is_refused(here, monkeypatch, capsys):
-    monkeypatch.setattr("dsprune.preparation.memory_bytes", lambda *_: 2**19)
+    monkeypatch.setattr("dsprune.parallel.world.memory_bytes", lambda *_: 2**19)
     with pytest.raises(SystemExit, match="1"):
         main(GOOD.split())
     assert "GiB a rank" in capsys.readouterr().err

@@ -71,7 +71,7 @@ def test_help_and_mistakes_import_no_torch():
     script = "import sys; sys.modules['torch'] = None; import dsprune.cli; dsprune.cli.main()"
     assert "--sparsity" in launch.run(sys.executable, "-c", script, "prune", "--help").stdout
     mistake = launch.run(sys.executable, "-c", script, "prune", "model", "--out", "run", check=False)
-    assert "--sparsity is required" in mistake.stderr
+    assert "Give --sparsity" in mistake.stderr
 
 
 def test_a_late_communication_thread_does_not_abort_the_exit():

@@ -17,6 +17,7 @@ from dsprune.data import Mixture, storage
 from dsprune.distill import loss, trainer
 from dsprune.distill.checkpoint import Checkpoint
 from dsprune.distill.loop import Loop
+from dsprune.distill.store import CheckpointStore
 from dsprune.distill.trainer import Trainer
 from tests import ranks
 from tests.ranks import Ranks
@@ -127,14 +128,14 @@ def test_slow_work_may_outlast_the_timeout(tmp_path):
 
 
 def with_a_full_disk_on_rank_1(words):
-    save = Loop.save
+    save = CheckpointStore.save
 
     def limited(*arguments, **options):
         if os.environ["RANK"] == "1":
             resource.setrlimit(resource.RLIMIT_FSIZE, (20_000, 20_000))
         return save(*arguments, **options)
 
-    Loop.save = limited
+    CheckpointStore.save = limited
     main(words)
 
 
