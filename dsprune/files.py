@@ -58,7 +58,7 @@ def locked(path: Path, refusal: str) -> Iterator[None]:
 
 @contextmanager
 def draining(path: Path) -> Iterator[None]:
-    """Keep sending what is written under `path` on to the disk, so that it neither fills the cache nor waits for a sync."""
+    """Keep sending what is written under `path` to the disk, lest it fill the cache and then wait for a sync."""
     done = threading.Event()
 
     def drain() -> None:
