@@ -10,7 +10,7 @@ from dsprune.units.goal import Goal
 from dsprune.units.layout import Units
 
 LEAST_SHARE = 0.05  # of the student's weights. It bounds the number of rebuilds, and of the shapes that they compile
-REBUILD_STEPS = 3  # a checkpoint and a new engine take about as long as this many steps
+REBUILD_STEPS = 6  # a checkpoint, a new engine and its graphs take about as long as this many steps
 BLOCKS_SHARE = 0.6  # of a step's time is the student's blocks
 
 

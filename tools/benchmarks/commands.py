@@ -44,7 +44,10 @@ def _timings(folder: Path, scale: int) -> Iterator[tuple[str, float]]:
     small, deep = (inputs.model(folder / f"model-{n}", num_hidden_layers=n, **SMALL) for n in (LAYERS, scale * LAYERS))
     text, packed = inputs.text(folder / "text.jsonl", scale * CHARACTERS), folder / "packed"
     yield timing("packing, by text", data.pack, [str(text)], open_tokenizer(str(small)), packed)
-    yield timing("loading rows, by rows", lambda: data.Corpus(packed).stream(256, 0).read(range(scale * 4096)))
+    data.prepare([str(packed)], open_tokenizer(str(small)), folder / "corpus", field=None, tokens=scale * CHARACTERS)
+    yield timing(
+        "loading rows, by rows", lambda: data.Corpus(folder / "corpus").stream(256, 0).read(range(scale * 4096))
+    )
     for by, model, tokens in ("tokens", small, scale * CALIBRATION_TOKENS), ("layers", deep, CALIBRATION_TOKENS):
         job = JOB | {"data": packed, "cocurve.refit_tokens": tokens, "train.validation_tokens": 512}
         yield timing(f"CoCurve, by {by}", dsprune.prune, model, out=folder / by, **job)
