@@ -13,8 +13,8 @@ from dsprune import data
 from dsprune.distill.checkpoint import StudentState
 from dsprune.models.folder import open_tokenizer
 
-SMALL = {"hidden_size": 256, "intermediate_size": 1024, "num_attention_heads": 4, "vocab_size": 2048}
-LAYERS, CHARACTERS, CALIBRATION_TOKENS, SCORED_TOKENS = 6, 2**21, 2048, 4096
+SMALL = {"hidden_size": 256, "intermediate_size": 512, "num_attention_heads": 4, "vocab_size": 2048}
+LAYERS, CHARACTERS, CALIBRATION_TOKENS, SCORED_TOKENS = 2, 2**21, 2048, 4096
 JOB = {"sparsity": 0.3, "seq_len": 256, "own_text": 0}
 
 
