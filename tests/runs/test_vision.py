@@ -14,6 +14,7 @@ from dsprune.cocurve.calibration import Calibration
 from dsprune.cocurve.curvature import measure
 from dsprune.cocurve.streaming import StreamedModel
 from dsprune.data import Corpus, Imaging, prepare
+from dsprune.distill.checkpoint import Checkpoint
 from dsprune.distill.pair import decode, micro_batches
 from dsprune.models.folder import open_model, open_tokenizer
 from dsprune.models.tower import Tower, see
@@ -141,9 +142,13 @@ def test_tower_channels_that_do_nothing_go_first(folder, data, tmp_path, method)
         **QUICK | options,
     )
     assert summary["sparsity"] == pytest.approx(0.15, abs=0.005)
-    blocks = load(tmp_path / "run" / "model").get_submodule(vision.layers)
-    useful = torch.cat([block.get_submodule(vision.output).weight.any(0) for block in blocks])
-    assert useful.all() if method == "cocurve" else useful.sum() > 1.3 * (~useful).sum()
+    if method == "cocurve":
+        blocks = load(tmp_path / "run" / "model").get_submodule(vision.layers)
+        assert all(block.get_submodule(vision.output).weight.any(0).all() for block in blocks)
+    else:  # in so few steps a random model's gates only begin to part
+        last = Checkpoint.open(next(tmp_path.glob("run/checkpoints/*-prune-end")))
+        logits = torch.stack(Units(last.student.model.architecture).vision(last.unit_tensors["logits"]))
+        assert (logits[:, ~idle] > logits[:, idle].max() + 0.01).float().mean() > 2 / 3
 
 
 def test_the_saliency_of_the_stream_and_the_tower_is_that_of_stock_transformers(folder, tmp_path):
