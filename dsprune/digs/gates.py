@@ -35,8 +35,8 @@ def undecided_share(logits: Tensor, among: Tensor | None = None) -> Tensor:
 
 
 def closed_below(noise_scale: float) -> float:
-    """The logit under which noise opens a gate, and then barely, in less than one step in a hundred."""
-    return _ZERO_SHIFT - noise_scale * math.log(99)
+    """The logit under which noise opens a gate, and then barely, in less than one step in 10,000."""
+    return _ZERO_SHIFT - noise_scale * math.log(9999)
 
 
 def logistic_noise(seed: int, step: int, ids: Tensor) -> Tensor:
