@@ -8,6 +8,7 @@ from torch import Tensor
 from dsprune.digs.cutting import mask_from
 from dsprune.units.goal import Goal
 from dsprune.units.layout import Units
+from dsprune.units.padding import rounded_up
 
 LEAST_SHARE = 0.05  # of the student's weights. It bounds the number of rebuilds, and of the shapes that they compile
 REBUILD_STEPS = 6  # a checkpoint, a new engine and its graphs take about as long as this many steps
@@ -38,15 +39,11 @@ def survivors(units: Units, logits: Tensor, is_open: Tensor, goal: Goal) -> Tens
     for vectors, their_scores in ffns, (units.vision(keep), units.vision(logits)):
         counts = [int(each.sum()) for each in vectors]
         for vector, own_scores, count in zip(vectors, their_scores, counts, strict=True):
-            _fill(vector, own_scores, _rounded_up(max(counts) if goal.uniform else count, goal.align))
+            _fill(vector, own_scores, rounded_up(max(counts) if goal.uniform else count, goal.align))
     step = math.lcm(goal.align, units.architecture.width_step)
-    _fill(units.width(keep), units.width(logits), _rounded_up(int(units.width(keep).sum()), step))
+    _fill(units.width(keep), units.width(logits), rounded_up(int(units.width(keep).sum()), step))
     return keep
 
 
 def _fill(keep: Tensor, scores: Tensor, count: int) -> None:
     keep[scores.masked_fill(keep, torch.inf).argsort(descending=True, stable=True)[:count]] = True
-
-
-def _rounded_up(count: int, step: int) -> int:
-    return -(-count // step) * step

@@ -4,6 +4,7 @@ import itertools
 import math
 
 from dsprune.models.architecture import Architecture, LayerShape
+from dsprune.units.padding import rounded_up
 
 _VOCABULARY_STEP = 64  # vLLM pads the tables to a multiple of this, and then splits them
 
@@ -19,7 +20,7 @@ def tensor_parallel_sizes(architecture: Architecture) -> list[int]:
     layers = least_shapes(architecture)
     if architecture.family.transposed and architecture.with_layers(layers).is_per_layer:
         return [1]  # the transformers backend splits no Conv1D
-    counts = [_rounded_up(architecture.vocabulary, _VOCABULARY_STEP), *(layer.heads for layer in layers)]
+    counts = [rounded_up(architecture.vocabulary, _VOCABULARY_STEP), *(layer.heads for layer in layers)]
     if architecture.family.vision:
         tower = architecture.config.vision_config
         counts += [getattr(tower, "num_heads", None) or tower.num_attention_heads]
@@ -34,12 +35,8 @@ def _least_shape(layer: LayerShape, ranks: int, grouped: bool) -> LayerShape:
     per_group = max(layer.heads // groups, 1)
     counts = itertools.product(range(groups, groups + ranks), range(per_group, per_group + ranks) if grouped else [1])
     shapes = (
-        LayerShape(count, count * each, _rounded_up(layer.ffn, ranks))
+        LayerShape(count, count * each, rounded_up(layer.ffn, ranks))
         for count, each in counts
         if count * each % ranks == 0 and (count % ranks == 0 or ranks % count == 0)
     )
     return min(shapes, key=lambda shape: shape.heads + shape.kv_heads)
-
-
-def _rounded_up(count: int, step: int) -> int:
-    return math.ceil(count / step) * step

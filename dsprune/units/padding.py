@@ -15,6 +15,10 @@ from dsprune.units.layout import Units
 from dsprune.units.slicing import slice_tensors
 
 
+def rounded_up(count: int, step: int) -> int:
+    return -(-count // step) * step
+
+
 def enclosing(layers: Sequence[LayerShape]) -> LayerShape:
     """The smallest shape with no empty sublayer that holds each of these."""
     groups = max(1, *(layer.kv_heads for layer in layers))

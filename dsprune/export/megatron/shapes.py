@@ -9,7 +9,7 @@ from collections.abc import Sequence
 from dsprune.errors import UserError
 from dsprune.export.megatron.features import features
 from dsprune.models.architecture import Architecture, LayerShape
-from dsprune.units.padding import enclosing
+from dsprune.units.padding import enclosing, rounded_up
 
 DEFAULT_TP = 2
 _FFN_STEP = 8  # costs next to nothing, and leaves it to the heads to limit the tensor-parallel size
@@ -30,13 +30,13 @@ def served(architecture: Architecture, tp: int = DEFAULT_TP) -> list[LayerShape]
     if found.attributes:  # a heterogeneous config does not pass them on to its layers, which silently lose YaRN's scale
         own = [enclosing(own)] * len(own)
     widest = enclosing(own)
-    enough = _rounded_up(widest.kv_heads, tp) * (widest.heads // widest.kv_heads)
+    enough = rounded_up(widest.kv_heads, tp) * (widest.heads // widest.kv_heads)
     options = (_with_heads(own, heads, architecture.head_dim, tp) for heads in range(tp, enough + 1, tp))
     return min(filter(None, options), key=lambda layers: sum(map(architecture.matrix_parameters, layers)))
 
 
 def served_vocabulary(architecture: Architecture, tp: int) -> int:
-    return _rounded_up(architecture.vocabulary, _VOCABULARY_STEP * tp)
+    return rounded_up(architecture.vocabulary, _VOCABULARY_STEP * tp)
 
 
 def declared(layers: Sequence[LayerShape]) -> LayerShape:
@@ -61,7 +61,7 @@ def _with_heads(own: Sequence[LayerShape], heads: int, head_dim: int, tp: int) -
     ]
     layers = []
     for layer in own:
-        ffn = _rounded_up(layer.ffn, math.lcm(_FFN_STEP, tp))
+        ffn = rounded_up(layer.ffn, math.lcm(_FFN_STEP, tp))
         groups = next((count for count in counts if count >= layer.kv_heads), None)
         if not layer.heads:
             layers.append(LayerShape(0, 0, ffn))
@@ -79,7 +79,3 @@ def _splits(groups: int, heads: int, head_dim: int, ranks: int) -> bool:
 
 def _divisors(number: int) -> list[int]:
     return [divisor for divisor in range(1, number + 1) if number % divisor == 0]
-
-
-def _rounded_up(number: int, step: int) -> int:
-    return -(-number // step) * step
