@@ -6,19 +6,23 @@ from typing import TYPE_CHECKING, Any
 from dsprune.errors import UserError
 
 if TYPE_CHECKING:
+    from dsprune.budget.command import fit_budget
     from dsprune.digs.hook import GNCLOpt
     from dsprune.evaluation import evaluate
     from dsprune.exporting import export_model
     from dsprune.pipeline import prune
     from dsprune.planning import plan
+    from dsprune.reporting import write_report
 
-__all__ = ["GNCLOpt", "UserError", "evaluate", "export_model", "plan", "prune"]
+__all__ = ["GNCLOpt", "UserError", "evaluate", "export_model", "fit_budget", "plan", "prune", "write_report"]
 _HOMES = {
     "GNCLOpt": "dsprune.digs.hook",
     "evaluate": "dsprune.evaluation",
     "export_model": "dsprune.exporting",
+    "fit_budget": "dsprune.budget.command",
     "plan": "dsprune.planning",
     "prune": "dsprune.pipeline",
+    "write_report": "dsprune.reporting",
 }
 
 

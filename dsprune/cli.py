@@ -74,8 +74,17 @@ def _parser() -> argparse.ArgumentParser:
     plan.add_argument("--utilization", type=float, default=0.4, help="Share of the peak FLOP/s that is assumed.")
     plan.add_argument("--json", action="store_true", help="Print JSON instead of a table.")
     plan.set_defaults(command=_plan)
+    budget = commands.add_parser("budget", help="find the c_g with which DIGS reaches the sparsity after --tokens")
+    budget.add_argument("--table", type=Path, metavar="CSV", help="Earlier trials, instead of running any.")
+    budget.add_argument("--trials", type=_count, help="How many to run. By default 5.")
+    budget.add_argument("--trial-tokens", type=_count, help="Most tokens of one. By default a third of --tokens.")
+    budget.add_argument(
+        "--c-g", type=float, nargs="+", help="The values to try. By default each follows from the last."
+    )
+    budget.add_argument("--json", action="store_true", help="End with a line of JSON instead of a table.")
+    budget.set_defaults(command=_budget)
     fields = schema()
-    for command in prune, plan:
+    for command in prune, plan, budget:
         command.add_argument("model", nargs="?", metavar="MODEL", help=fields["model"].description)
         for key in FLAGS:
             many: dict[str, Any] = {"nargs": "+", "action": "extend"} if key in _LISTS else {}
@@ -91,8 +100,17 @@ def _parser() -> argparse.ArgumentParser:
     evaluate.add_argument("--seq-len", type=_count, help="By default the run's, or 256.")
     evaluate.add_argument("--tokens", type=_count, default=65536, help="Most tokens scored.")
     evaluate.add_argument("--dtype", choices=["float32", "bfloat16"])
+    evaluate.add_argument("--tasks", nargs="+", action="extend", default=[], help="Also these tasks of lm-eval.")
+    evaluate.add_argument("--include-path", metavar="FOLDER", help="Your own lm-eval tasks. Their code is run.")
+    evaluate.add_argument("--limit", type=_count, help="Most examples of each task.")
+    evaluate.add_argument("--shots", type=int, help="Examples in each prompt. By default the task's own number.")
     evaluate.add_argument("--json", action="store_true", help="Print JSON instead of a table.")
     evaluate.set_defaults(command=_evaluate)
+
+    report = commands.add_parser("report", help="write a page about one run, finished or not, or several side by side")
+    report.add_argument("runs", nargs="+", metavar="RUN")
+    report.add_argument("--out", type=Path, help="By default RUN/report.html, or for several runs report.html.")
+    report.set_defaults(command=_report)
 
     export = commands.add_parser(
         "export", help="write a run, model or checkpoint for transformers, llama.cpp or Megatron"
@@ -161,10 +179,26 @@ def _plan(options: argparse.Namespace) -> None:
     print(json.dumps(result) if options.json else describe(result))
 
 
+def _budget(options: argparse.Namespace) -> None:
+    from dsprune.budget.advice import describe
+    from dsprune.budget.command import fit_budget
+    from dsprune.console import say
+
+    own = {name: getattr(options, name) for name in ("table", "trials", "trial_tokens", "c_g")}
+    result = fit_budget(**_given(options) | own)
+    say(json.dumps(result) if options.json else describe(result))
+
+
+def _report(options: argparse.Namespace) -> None:
+    from dsprune.reporting import write_report
+
+    print(f"The report is {write_report(*options.runs, out=options.out)}")
+
+
 def _evaluate(options: argparse.Namespace) -> None:
     from dsprune.evaluation import describe, evaluate
 
-    names = "dense", "data", "field", "seq_len", "tokens", "dtype"
+    names = "dense", "data", "field", "seq_len", "tokens", "dtype", "tasks", "include_path", "limit", "shots"
     result = evaluate(options.pruned, **{name: getattr(options, name) for name in names})
     print(json.dumps(result) if options.json else describe(result))
 

@@ -11,6 +11,7 @@ from typing import Annotated, Any, Literal, Self
 import yaml
 from pydantic import BaseModel, BeforeValidator, ConfigDict, Field, ValidationError, model_validator
 
+from dsprune import files
 from dsprune.errors import UserError, blaming
 
 _SCALES = {"": 1, "k": 10**3, "m": 10**6, "b": 10**9, "g": 10**9, "t": 10**12}
@@ -46,7 +47,7 @@ def _listed(value: Any) -> Any:
     return value if isinstance(value, list | tuple) else [value]
 
 
-def _split_at_commas(value: Any) -> Any:
+def split_at_commas(value: Any) -> Any:
     return sorted({word.strip() for each in _listed(value) for word in str(each).split(",")} - {""})
 
 
@@ -132,6 +133,13 @@ class DigsSettings(Section):
     initial_logit: float = _by_rule("Where the logits start.")
 
 
+class L0Settings(Section):
+    lr: Positive = _by_rule("Learning rate of the multipliers λ₁ and λ₂.")
+    ramp: Annotated[float, Field(gt=0, le=1)] = _by_rule("Share of the pruning stage over which the target rises.")
+    clip: Positive | None = Field(None, description="Largest norm of the gates' gradient. Unset: not clipped.")
+    cap: Positive | None = Field(None, description="Largest size of each multiplier. Unset: no limit.")
+
+
 class CoCurveSettings(Section):
     protocol: Literal["rounds", "published"] = _by_rule("`rounds`, or `published` for the paper's.")
     step: Annotated[float, Field(ge=0.01, le=1)] = _by_rule("Sparsity gained between two measurements.")
@@ -141,6 +149,7 @@ class CoCurveSettings(Section):
     refit_lr: NonNegative = _by_rule(
         "The refit's step size, relative to the weights; 0 refits output projections only."
     )
+    edges: bool = _by_rule("Count what units do to each other's cost. Unset: yes. Without, only the diagonal counts.")
     cut_share: Share = _by_rule("With `cocurve+digs`, the share of the sparsity that is cut before the gates start.")
 
 
@@ -163,6 +172,7 @@ class RuntimeSettings(Section):
         "30m", description="How long a rank waits for another before it ends the job."
     )
     validate_every: Count = _by_rule("Steps between validations.")
+    report: bool = Field(True, description="At the end, time both models, sample from them, and write report.html.")
     keep_checkpoints: Count = Field(2, description="Periodic checkpoints kept. Those that end a stage always are.")
 
 
@@ -175,13 +185,13 @@ class Settings(Section):
     shape: Literal["per-layer", "uniform"] = _by_rule("`per-layer` (best quality), or `uniform` for a stock config.")
     layers: Count | None = Field(None, description="Layers to keep. Unset: all.")
     hidden_size: Count | None = Field(None, description="Channels of the residual stream to keep. Unset: all.")
-    runtimes: Annotated[list[Runtime], BeforeValidator(_split_at_commas)] = Field(
+    runtimes: Annotated[list[Runtime], BeforeValidator(split_at_commas)] = Field(
         [], description="`vllm`, `gguf` or `vllm,gguf`: keep to shapes that these serve and quantize well."
     )
     serving_tp: Count = Field(1, description="With `--for vllm`, the GPUs over which the result must split.")
     tokens: Budget = Field(0, description="All the training tokens that the run may spend, such as 250k or 100B.")
-    method: Literal["cocurve", "digs", "cocurve+digs"] = _by_rule(
-        "`cocurve`, `digs`, `cocurve+digs`, or `auto` to choose by the budget."
+    method: Literal["cocurve", "digs", "cocurve+digs", "l0-dual"] = _by_rule(
+        "`cocurve`, `digs`, `cocurve+digs`, the baseline `l0-dual`, or `auto` to choose by the budget."
     )
     data: Annotated[list[Location], BeforeValidator(_listed)] = Field(
         [], description="Files, folders, patterns or URLs. Without any, the model writes its own text."
@@ -213,6 +223,7 @@ class Settings(Section):
     sft: SftSettings = Field(default_factory=lambda: SftSettings.model_validate({}))
     images: ImageSettings = Field(default_factory=lambda: ImageSettings.model_validate({}))
     digs: DigsSettings = Field(default_factory=lambda: DigsSettings.model_validate({}))
+    l0: L0Settings = Field(default_factory=lambda: L0Settings.model_validate({}))
     cocurve: CoCurveSettings = Field(default_factory=lambda: CoCurveSettings.model_validate({}))
     published: PublishedSettings = Field(default_factory=lambda: PublishedSettings.model_validate({}))
     runtime: RuntimeSettings = Field(default_factory=lambda: RuntimeSettings.model_validate({}))
@@ -251,7 +262,7 @@ class Settings(Section):
 
     @property
     def uses_gates(self) -> bool:
-        return "digs" in self.method
+        return self.method != "cocurve"
 
     @property
     def cocurve_stops(self) -> list[float]:
@@ -334,6 +345,11 @@ def read_settings_file(path: Path) -> dict[str, Any]:
     if not isinstance(tree, dict):
         raise UserError(f"{path} should hold settings, one `name: value` a line.")
     return dict(flatten(tree))
+
+
+def write_settings_file(path: Path, tree: Mapping[str, Any]) -> None:
+    with files.atomic(path) as partial:
+        partial.write_text(yaml.safe_dump(tree, sort_keys=False))
 
 
 def _suggestion(key: str, known: Mapping[str, Any]) -> str:

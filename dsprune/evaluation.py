@@ -7,16 +7,16 @@ from typing import Any
 
 import torch
 
-from dsprune.config import DTypeName, ImageSettings, parse_settings
+from dsprune.config import DTypeName, ImageSettings, parse_settings, split_at_commas
 from dsprune.console import short, table
 from dsprune.data import Batch, Corpus, Imaging, check_sources, prepare
 from dsprune.distill.pair import Pair, Quality, micro_batches
 from dsprune.errors import UserError
 from dsprune.models.folder import check_same_tokenizer, open_model, open_tokenizer
-from dsprune.models.source import ModelSource
 from dsprune.models.tower import Tower
 from dsprune.parallel.hardware import check_fits, fast_dtype, reuse_freed_memory
-from dsprune.report.speed import serving_speeds
+from dsprune.report.downstream import Tasks
+from dsprune.report.speed import load_for_serving, serving_speeds
 from dsprune.run_folder import RunFolder
 from dsprune.units.layout import prunable
 
@@ -32,8 +32,18 @@ def evaluate(
     seq_len: int | None = None,
     tokens: int = 65536,
     dtype: DTypeName | None = None,
+    tasks: Sequence[str] | str = (),
+    include_path: str | Path | None = None,
+    limit: int | None = None,
+    shots: int | None = None,
 ) -> dict[str, Any]:
-    """Quality, size and speed. For a run, or a model inside one, `dense` and `data` default to the run's own."""
+    """Quality, size and speed. For a run, or a model inside one, `dense` and `data` default to the run's own.
+
+    `tasks` are lm-eval's, or those in `include_path`, with at most `limit` examples each and `shots` in each prompt.
+    """
+    task_names = split_at_commas(tasks)
+    if not task_names and (include_path or limit or shots is not None):
+        raise UserError("--include-path, --limit and --shots need --tasks.")
     path = Path(pruned)
     runs = (RunFolder(folder) for folder in [path, *path.absolute().parents[:2]] if path.is_dir())
     images = ImageSettings.model_validate({})
@@ -48,6 +58,7 @@ def evaluate(
     names = str(path) if run else str(pruned), str(dense)
     sources = [open_model(name) for name in names]
     check_same_tokenizer(*names)
+    downstream = Tasks(task_names, include_path, limit, shots) if task_names else None
     seq_len = seq_len or 256
     device = torch.device("cuda" if torch.cuda.is_available() else "cpu")
     reuse_freed_memory(device)
@@ -64,7 +75,7 @@ def evaluate(
             rows = run.text(parse_settings(settings | {"out": run.path})).held_out(tokens, seq_len)
         if any(rows.pictures) and not sources[0].architecture.vision_ffn:
             raise UserError(f"The data has images, and {names[0]} takes none.")
-        student, teacher = models = [_loaded(source, getattr(torch, dtype), device) for source in sources]
+        student, teacher = models = [load_for_serving(source, getattr(torch, dtype), device) for source in sources]
         towers = [Tower.of(source, getattr(torch, dtype), device) for source in sources]
         quality = score(Pair(student, teacher, towers), rows, device)
     vision = sources[0].architecture.vision_ffn != sources[1].architecture.vision_ffn
@@ -82,6 +93,9 @@ def evaluate(
     ):
         count = source.architecture.parameters
         result[role] = {"perplexity": perplexity, "parameters": count, "bytes": count * source.dtype.itemsize, **speeds}
+    if downstream:
+        for role, model, name in zip(("pruned", "dense"), models, names, strict=True):
+            result[role]["tasks"] = downstream.scores(model, open_tokenizer(name))
     return result
 
 
@@ -106,15 +120,13 @@ def describe(result: dict[str, Any]) -> str:
         "prefill tokens/s": compared("prefill_tokens_per_second"),
         "decode tokens/s": compared("decode_tokens_per_second"),
     }
+    for task, scores in result["dense"].get("tasks", {}).items():
+        for metric in (each for each in scores if "_stderr" not in each):
+            pruned = result["pruned"]["tasks"][task]
+            error = f"  ± {pruned[f'{metric}_stderr']:.4f}" if f"{metric}_stderr" in pruned else ""
+            rows[f"{task}: {metric}"] = f"{scores[metric]:10.4f} {pruned[metric]:10.4f}{error}"
     headline = (
         "Sparsity {sparsity:.2%}, KL {kl:.3f}, top-1 agreement {top1_agreement:.1%}, "
         "on {scored_tokens:,} tokens ({device}, {dtype})"
     )
     return f"{headline.format(**result)}\n{table(rows)}"
-
-
-def _loaded(source: ModelSource, dtype: torch.dtype, device: torch.device) -> Any:
-    model = source.load(dtype, device)
-    if getattr(source.architecture.text, "attn_logit_softcapping", None):
-        model.set_attn_implementation("eager")  # the default ignores the cap
-    return model

@@ -1,12 +1,14 @@
 """Writing files and folders so that they appear whole or not at all."""
 
 import fcntl
+import json
 import os
 import shutil
 import threading
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
 from pathlib import Path
+from typing import Any
 
 from dsprune.errors import UserError
 
@@ -97,3 +99,8 @@ def atomic(path: Path) -> Iterator[Path]:
         publish(path)
     finally:
         remove(partial)
+
+
+def write_json(path: Path, value: dict[str, Any]) -> None:
+    with atomic(path) as partial:
+        partial.write_text(json.dumps(value, indent=1))

@@ -4,8 +4,6 @@ from collections.abc import Iterable
 from pathlib import Path
 from typing import NamedTuple
 
-from transformers import AutoConfig
-
 from dsprune.config import parse_settings
 from dsprune.digs.cutting import cut
 from dsprune.distill.checkpoint import Checkpoint, first_fault
@@ -64,7 +62,7 @@ def _from_newest(run: RunFolder, sparsity: float | None, verify: bool) -> Origin
 
 def _from_checkpoint(folder: Path, sparsity: float | None) -> Origin:
     record, checkpoint = read_manifest(folder)["run"], Checkpoint.open(folder)
-    dense = Architecture(AutoConfig.for_model(**record["dense_config"]))
+    dense = Architecture.from_fields(record["dense_config"])
     settings, goal = settle_goal(parse_settings(record["settings"] | {"out": folder}), dense)
     model, progress = checkpoint.student.model, checkpoint.state["progress"]
     notes: list[str] = []

@@ -1,6 +1,5 @@
 """`prune`: from settings to a sliced model."""
 
-import json
 import shutil
 import time
 from contextlib import ExitStack
@@ -8,23 +7,19 @@ from functools import partial
 from pathlib import Path
 from typing import Any
 
-import torch
-from tqdm import tqdm
-
 from dsprune import disk, files, serving
 from dsprune.assessment import assess
-from dsprune.cocurve import protocols
-from dsprune.cocurve.stage import Stage
-from dsprune.config import Settings, duration
+from dsprune.config import Settings
 from dsprune.console import say
-from dsprune.data.writing import Writer
 from dsprune.distill.checkpoint import StudentState
+from dsprune.errors import UserError, blaming
 from dsprune.export.hf import export_hf
 from dsprune.forking import settings_from
+from dsprune.jobs import begin, first_student, opened, write_own_text
 from dsprune.models.folder import open_model
-from dsprune.parallel.hardware import memory_bytes, peak_memory_bytes, release_memory, reuse_freed_memory
-from dsprune.parallel.world import World, join_world
-from dsprune.preparation import Job, prepare
+from dsprune.parallel.hardware import peak_memory_bytes, release_memory
+from dsprune.parallel.world import World
+from dsprune.preparation import Job
 from dsprune.report import summary
 from dsprune.report.card import write_card
 from dsprune.report.history import History
@@ -53,23 +48,36 @@ def prune(model: str | Path | None = None, *, dry_run: bool = False, **settings:
 
 def prune_with(settings: Settings, dry_run: bool) -> dict[str, Any]:
     started = time.perf_counter()
-    world = join_world(settings.tp, duration(settings.runtime.timeout))
-    run = RunFolder(Path(settings.out))
-    with world.noticing_losses(), ExitStack() as stack:
-        world.on_main(lambda: stack.enter_context(run.claimed()))
-        # ZeRO-3 replaces this for good with one that rounds differently, which would change the caller's next run.
-        stack.callback(setattr, torch.nn.functional, "linear", torch.nn.functional.linear)
-        job = prepare(settings, run, world, dry_run)
-        reuse_freed_memory(world.device, not job.settings.runtime.frugal)
+    with opened(settings, dry_run) as (job, run, world):
         if dry_run:
             result = _rehearse(job, run, world)
         elif not (result := world.on_main(run.read_summary)):
-            dense_config = json.loads(job.goal.origin.config.to_json_string())
-            world.on_main(lambda: run.begin(job.settings, job.text.fingerprint, dense_config))
+            begin(job, run, world)
             result = _run(job, run, world) | _peak_memory(world) | {"total_seconds": time.perf_counter() - started}
-            world.on_main(lambda: run.write_summary(result))
+            world.on_main(lambda: _finish(run, result))
     say(summary.describe_rehearsal(result) if dry_run else summary.describe_result(result, run.model))
+    if settings.runtime.report and not dry_run:
+        with world.noticing_losses():
+            world.on_main(lambda: _report(run), slow=True)
     return result
+
+
+def _finish(run: RunFolder, result: dict[str, Any]) -> None:
+    for outdated in run.report, run.showcase:  # of a `report` while the run was going
+        files.remove(outdated)
+    run.write_summary(result)
+
+
+def _report(run: RunFolder) -> None:
+    """The model is safe by now, so a page that cannot be made does not fail the job."""
+    from dsprune.reporting import write_report
+
+    release_memory()
+    try:
+        with blaming("No report was written"):
+            say(f"The report is {run.report if run.report.exists() else write_report(run.path)}")
+    except UserError as error:
+        say(f"{error}\n`dsprune report` tries again.")
 
 
 def _run(job: Job, run: RunFolder, world: World) -> dict[str, Any]:
@@ -81,12 +89,11 @@ def _run(job: Job, run: RunFolder, world: World) -> dict[str, Any]:
         from dsprune.training import Training  # DeepSpeed is imported only by runs that use it
 
         training = Training(job, run, world)
-    if job.writer:
-        _write_own_text(job.writer, job, world)
+    write_own_text(job, world)
     with world.agreeing():
         held_out = job.text.held_out(settings.train.validation_tokens)
-    first_student = partial(_first_student, job, run, world)
-    student, figures = training.run(first_student, held_out) if settings.tokens else (first_student(), _NO_TRAINING)
+    start = partial(first_student, job, run, world)
+    student, figures = training.run(start, held_out) if settings.tokens else (start(), _NO_TRAINING)
     release_memory()
     world.on_main(lambda: None if run.model.exists() else export_hf(student.model, run.model), slow=True)
     result = {
@@ -120,9 +127,8 @@ def _rehearse(job: Job, run: RunFolder, world: World) -> dict[str, Any]:
     with ExitStack() as stack:
         world.on_main(lambda: stack.enter_context(files.scratch(scratch.path)))
         short = shortened(job, scratch)
-        if short.writer:
-            _write_own_text(short.writer, short, world)
-        figures = Rehearsal(short, scratch, world).run(partial(_first_student, short, scratch, world))
+        write_own_text(short, world)
+        figures = Rehearsal(short, scratch, world).run(partial(first_student, short, scratch, world))
         planned = sum(job.placement.footprint(settings).peak().values())
         figures |= _peak_memory(world) | {
             "planned_memory_bytes": planned,
@@ -133,24 +139,3 @@ def _rehearse(job: Job, run: RunFolder, world: World) -> dict[str, Any]:
 
 def _peak_memory(world: World) -> dict[str, int]:
     return {"peak_memory_bytes": max(world.gather(peak_memory_bytes(world.device)))}
-
-
-def _first_student(job: Job, run: RunFolder, world: World) -> StudentState:
-    if not job.settings.uses_cocurve:
-        return StudentState.fresh(job.student)
-    milestones = run.milestones(job.settings.milestones)
-    return protocols.prune(
-        Stage(world, job.settings, job.goal, job.student, job.text, run.rounds, run.curvature, milestones)
-    )
-
-
-def _write_own_text(writer: Writer, job: Job, world: World) -> None:
-    parts = world.on_main(writer.missing_parts)[world.rank :: world.size]
-    with world.agreeing(slow=True):
-        if parts:
-            budget = memory_bytes(world.device, world.local_size) // 2
-            model = job.student.load_within(budget, getattr(torch, job.settings.dtype), world.device)
-            total = sum(len(part.kinds) for part in parts) * writer.own.length
-            with tqdm(total=total, desc="own text", unit="tok", unit_scale=True, disable=not world.is_main) as shown:
-                for tokens in writer.write(model, parts):
-                    shown.update(tokens)

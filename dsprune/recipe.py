@@ -11,7 +11,7 @@ from dsprune.models.architecture import Architecture
 
 N = TypeVar("N", int, float)
 MIN_STEPS, MIN_PRUNING_STEPS = 20, 8
-MOST_TOKENS_WITHOUT_GATES = 100_000_000
+STEPS_THAT_REPAY_GATES = 1000
 TOP_K = 64
 OWN_TEXT_SHARE, OWN_TEXT_EPOCHS, MOST_OWN_TOKENS = 0.1, 4, 20_000_000
 _PUBLISHED = {
@@ -55,10 +55,12 @@ def _with_method(settings: Settings) -> Settings:
         return sorted(key for key in given if key.startswith(prefixes))
 
     for_gates = asked("digs.", "cocurve.cut_share") + ["train.dense_steps"] * bool(settings.train.dense_steps)
-    gates = for_gates or settings.distill_tokens > MOST_TOKENS_WITHOUT_GATES
-    settings = settings.with_defaults({"method": "cocurve+digs" if gates else "cocurve"})
+    step = settings.batch_tokens or _batch_tokens(max(settings.tokens, MIN_STEPS))
+    gates = for_gates or settings.distill_tokens >= STEPS_THAT_REPAY_GATES * step
+    method = "l0-dual" if asked("l0.") else "cocurve+digs" if gates else "cocurve"
+    settings = settings.with_defaults({"method": method})
     if settings.uses_gates and not settings.distill_tokens:
-        raise UserError("DIGS trains, so it needs a budget, such as --tokens 250k.")
+        raise UserError(f"--method {settings.method} trains, so it needs a budget, such as --tokens 250k.")
     if settings.teacher and not settings.tokens:
         raise UserError("--teacher is for training, so it needs a budget, such as --tokens 250k.")
     for key in "cross_entropy", "teacher_cache", "fp8_teacher":
@@ -72,14 +74,17 @@ def _with_method(settings: Settings) -> Settings:
         raise UserError("sft.lr needs sft.tokens.")
     if settings.sft.tokens and not settings.data:
         raise UserError("sft.tokens needs --data to fine-tune on.")
-    unused = {"cocurve": for_gates, "digs": asked("cocurve.", "published.", "curvature")}.get(settings.method)
+    unused = [] if settings.uses_gates else for_gates
+    unused += [] if settings.uses_cocurve else asked("cocurve.", "published.", "curvature")
+    unused += asked("digs.c_g" if settings.method == "l0-dual" else "l0.")
     if unused:
         raise UserError(f"The setting {unused[0]} does not apply to --method {settings.method}.")
     if not settings.uses_cocurve:
         return settings
     settings = settings.with_defaults({"cocurve.protocol": "published" if asked("published.") else "rounds"})
     protocol = settings.cocurve.protocol
-    if unused := asked("published.") if protocol == "rounds" else asked("cocurve.step", "cocurve.refit_lr"):
+    of_rounds = asked("cocurve.step", "cocurve.refit_lr", "cocurve.edges")
+    if unused := asked("published.") if protocol == "rounds" else of_rounds:
         raise UserError(f"The setting {unused[0]} does not apply to cocurve.protocol={protocol}.")
     return settings
 
@@ -97,6 +102,7 @@ def _with_cocurve(settings: Settings, student: Architecture, widest: int, room: 
     return settings.with_defaults(
         {
             "cocurve.step": 0.15,
+            "cocurve.edges": True,
             "cocurve.curvature_tokens": tokens // 4,
             "cocurve.refit_tokens": tokens,
             "cocurve.refit_lr": _rounded(0.36 / math.sqrt(student.hidden_size)),
@@ -173,7 +179,8 @@ def _with_gates(settings: Settings, steps: int, scale: float, other_teacher: boo
         }
     )
     dense_share = min(settings.train.dense_steps / max(steps, 1), 0.9)
-    share = dense_share + (1 - dense_share) * (0.5 + 0.35 * scale)
+    # Under a fixed c_g it is only a limit. Otherwise long runs gain more from recovery than from slower pruning.
+    share = dense_share + (1 - dense_share) * (0.5 + (0.35 if settings.digs.c_g else -0.2) * scale)
     settings = settings.with_defaults({"digs.prune_share": _rounded(share)})
     pruning_steps = int(settings.digs.prune_share * steps) - settings.train.dense_steps
     if pruning_steps < MIN_PRUNING_STEPS:
@@ -181,6 +188,8 @@ def _with_gates(settings: Settings, steps: int, scale: float, other_teacher: boo
             f"Of {steps} steps, digs.prune_share and train.dense_steps leave {max(pruning_steps, 0)} for pruning, "
             f"which needs {MIN_PRUNING_STEPS}."
         )
+    if settings.method == "l0-dual":
+        settings = settings.with_defaults({"l0.lr": 0.3, "l0.ramp": 0.6})
     return settings.with_defaults({"digs.gate_lr": gate_lr(pruning_steps)})
 
 
@@ -193,8 +202,8 @@ def share_with_gates(settings: Settings, outset: Outset | None) -> float:
 
 
 def gate_lr(pruning_steps: int) -> float:
-    """A power law from 0.3 at 60 steps down to the published 0.01."""
-    return _rounded(max(0.3 * (60 / pruning_steps) ** 0.7, 0.01))
+    """A power law from 0.3 at 60 steps down to the published 0.01 at 100,000."""
+    return _rounded(max(0.3 * (60 / pruning_steps) ** 0.46, 0.01))
 
 
 def _batch_tokens(budget: int) -> int:

@@ -7,11 +7,9 @@ from contextlib import contextmanager, suppress
 from pathlib import Path
 from typing import Any
 
-import yaml
-
 from dsprune import files
 from dsprune.cocurve.saved import basis
-from dsprune.config import Settings
+from dsprune.config import Settings, write_settings_file
 from dsprune.data import Corpus, Mixture, OwnText
 from dsprune.errors import UserError, blaming
 from dsprune.forking import PARENT
@@ -43,16 +41,20 @@ class RunFolder:
         self.data, self.own_text, self.rounds = path / "data", path / "own-text", path / "cocurve"
         self.checkpoints, self.tensorboard, self.model = path / "checkpoints", path / "tensorboard", path / "model"
         self.curvature, self.parent, self.mask = path / "curvature", path / PARENT, path / "mask.json"
+        self.report, self.showcase = path / "report.html", path / "showcase.json"
         self._lock = path / ".dsprune.lock"
 
     def milestones(self, sparsities: list[float]) -> dict[float, Path]:
         return {sparsity: self.path / "milestones" / f"{100 * sparsity:g}" for sparsity in sparsities}
 
-    def rehearsal(self) -> "RunFolder":
+    def inner(self, name: str) -> "RunFolder":
         """A run inside this one, with the same data."""
-        inner = RunFolder(self.path / ".rehearsal")
+        inner = RunFolder(self.path / name)
         inner.data = self.data
         return inner
+
+    def rehearsal(self) -> "RunFolder":
+        return self.inner(".rehearsal")
 
     def text(self, settings: Settings) -> Mixture:
         """The data must be prepared. The model's own text may be still to write."""
@@ -108,7 +110,7 @@ class RunFolder:
                 _remove_with_partial(self.data)
             if before.get("fork") != asked.get("fork"):
                 _remove_with_partial(self.parent)
-            _write_json(self.marker, {"dsprune_run": FORMAT_VERSION, "fingerprints": fingerprints, "asked": asked})
+            files.write_json(self.marker, {"dsprune_run": FORMAT_VERSION, "fingerprints": fingerprints, "asked": asked})
             return settings
         now = settings.flat()
         changes = [
@@ -135,9 +137,8 @@ class RunFolder:
             raise UserError(f"The data is not what the run in {self.path} began with. Name another --out.")
         files.remove(self.rehearsal().path)  # of a dry run that was killed
         record |= {"data": data_fingerprint, "settings": _binding(settings.flat()), "dense_config": dense_config}
-        _write_json(self.marker, record)
-        with files.atomic(self.config) as path:
-            path.write_text(yaml.safe_dump(settings.model_dump(mode="json"), sort_keys=False))
+        files.write_json(self.marker, record)
+        write_settings_file(self.config, settings.model_dump(mode="json"))
 
     def check_can_borrow(self, lender: "RunFolder", settings: Settings, data_fingerprint: str) -> None:
         """Refuse unless the lender's curvature is what this run would measure."""
@@ -160,7 +161,7 @@ class RunFolder:
                     shutil.copytree(theirs, partial, ignore=shutil.ignore_patterns(".*"))
 
     def write_summary(self, summary: dict[str, Any]) -> None:
-        _write_json(self.summary, {"format_version": FORMAT_VERSION} | summary)
+        files.write_json(self.summary, {"format_version": FORMAT_VERSION} | summary)
 
     def read_summary(self) -> dict[str, Any]:
         """Empty until the run has finished."""
@@ -183,8 +184,3 @@ def _binding(values: dict[str, Any]) -> dict[str, Any]:
 def _remove_with_partial(path: Path) -> None:
     files.remove(path)
     files.remove(files.partial_path(path))
-
-
-def _write_json(path: Path, value: dict[str, Any]) -> None:
-    with files.atomic(path) as partial:
-        partial.write_text(json.dumps(value, indent=1))

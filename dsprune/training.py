@@ -1,7 +1,7 @@
 """The part of a run that spends `--tokens`: DIGS if the method has gates, recovery, and any fine-tuning."""
 
-from collections.abc import Callable
-from contextlib import closing
+from collections.abc import Callable, Iterator
+from contextlib import closing, contextmanager
 from functools import partial
 from typing import Any
 
@@ -35,21 +35,12 @@ class Training:
 
     def run(self, first_student: Callable[[], StudentState], held_out: Batch) -> tuple[StudentState, dict[str, Any]]:
         """Returns the student, and figures for the summary."""
-        job, run, world, settings, resumed = self._job, self._run, self._world, self._job.settings, self._resumed
-        if resumed:
-            student, progress = resumed.student, Progress(**resumed.state["progress"])
-            say(f"Resuming from step {progress.step}.")
-        else:
-            student, progress = first_student(), Progress(row=job.calibration_rows, first_row=job.calibration_rows)
-            progress.findings["trainable_parameters"] = trainable_parameters(student.model.architecture, settings)
-        first_step = progress.step
-        monitor = Monitor(run.tensorboard, first_step, progress.tokens, settings.tokens, world.is_main)
-        loop = Loop(world, settings, job.text, held_out, self._store, monitor, progress)
-        with closing(monitor), closing(loop), loop.saving_on_signals():
+        job, settings, resumed = self._job, self._job.settings, self._resumed
+        with self._looping(first_student, held_out) as (loop, student):
+            progress, first_step = loop.progress, loop.progress.step
             if settings.uses_gates and progress.stage not in SLICED_STAGES:
-                student = Schedule(loop, job.teacher, job.goal, run.milestones(settings.milestones)).run(
-                    student, resumed
-                )
+                schedule = Schedule(loop, job.teacher, job.goal, self._run.milestones(settings.milestones))
+                student = schedule.run(student, resumed)
             if progress.stage not in ("sft", "done"):
                 student = recover(loop, student, job.teacher)
             if progress.stage == "sft":
@@ -66,3 +57,25 @@ class Training:
             "embeddings_frozen": settings.train.freeze_embeddings,
             "resumed_from_step": first_step if resumed else None,
         }
+
+    def prune_only(self, first_student: Callable[[], StudentState], held_out: Batch) -> dict[str, Any]:
+        """Stop where the cut would be, and return how the gates stand."""
+        with self._looping(first_student, held_out) as (loop, student):
+            Schedule(loop, self._job.teacher, self._job.goal, {}).prune(student, self._resumed, warns=False)
+        return loop.progress.findings
+
+    @contextmanager
+    def _looping(
+        self, first_student: Callable[[], StudentState], held_out: Batch
+    ) -> Iterator[tuple[Loop, StudentState]]:
+        job, world, settings = self._job, self._world, self._job.settings
+        if resumed := self._resumed:
+            student, progress = resumed.student, Progress(**resumed.state["progress"])
+            say(f"Resuming from step {progress.step}.")
+        else:
+            student, progress = first_student(), Progress(row=job.calibration_rows, first_row=job.calibration_rows)
+            progress.findings["trainable_parameters"] = trainable_parameters(student.model.architecture, settings)
+        monitor = Monitor(self._run.tensorboard, progress.step, progress.tokens, settings.tokens, world.is_main)
+        loop = Loop(world, settings, job.text, held_out, self._store, monitor, progress)
+        with closing(monitor), closing(loop), loop.saving_on_signals():
+            yield loop, student

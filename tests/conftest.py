@@ -1,3 +1,4 @@
+import gc
 import json
 import os
 
@@ -12,6 +13,19 @@ from tests import tiny
 def pytest_runtest_setup(item):
     if item.get_closest_marker("gpu") and not torch.cuda.is_available():
         pytest.skip("no CUDA device")
+
+
+def pytest_collection_finish():
+    gc.freeze()  # every run collects garbage several times, and the libraries' objects would be most of that work
+
+
+@pytest.fixture(scope="module", autouse=True)
+def reports_only_where_asked(request):
+    """A page takes longer than most of these runs."""
+    with pytest.MonkeyPatch.context() as patch:
+        if not request.node.get_closest_marker("reports"):
+            patch.setattr("dsprune.pipeline._report", lambda run: None)
+        yield
 
 
 @pytest.fixture(scope="session")

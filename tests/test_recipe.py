@@ -23,7 +23,7 @@ def resolved(tokens, other_teacher=False, **given):
 
 
 def test_the_rules_meet_the_published_recipe_at_its_scale():
-    settings = resolved("134B", other_teacher=True)
+    settings = resolved("134B", other_teacher=True, **{"digs.c_g": 1e-4})
     assert (settings.train.lr, settings.digs.gate_lr, settings.train.dense_steps) == (1e-4, 1e-2, 1000)
     assert (settings.digs.initial_logit, settings.digs.noise, settings.train.freeze_embeddings) == (5, 1, False)
     assert settings.digs.prune_share == pytest.approx(114 / 134, abs=0.005)
@@ -47,6 +47,7 @@ def test_what_the_user_sets_is_kept():
     ("given", "method"),
     [
         ({"tokens": "250k"}, "cocurve"),
+        ({"tokens": "250k", "batch_tokens": 128}, "cocurve+digs"),
         ({"tokens": "100B"}, "cocurve+digs"),
         ({"tokens": "250k", "digs.gate_lr": 0.1}, "cocurve+digs"),
     ],

@@ -2,7 +2,7 @@
 # Set everything up, then lint, type-check and test. Arguments go to pytest.
 set -euo pipefail
 cd "$(dirname "$0")/.."
-tools/setup.sh dev
+tools/setup.sh dev,eval
 export PATH="$PWD/.venv/bin:$PATH"
 ruff check .
 ruff format --check .

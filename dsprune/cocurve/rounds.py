@@ -78,7 +78,7 @@ def _values(stage: Stage, model: ModelSource, rounds: list[Round]) -> Tensor:
     """Of the units of the model that all but the last of `rounds` have left."""
     goal, cocurve, architecture = stage.goal, stage.settings.cocurve, model.architecture
     depth, width = goal.layers < len(architecture.layers), goal.hidden_size < architecture.hidden_size
-    refits = goal.align, cocurve.refit_lr, cocurve.batch_tokens
+    refits = [goal.align, cocurve.refit_lr, cocurve.batch_tokens] + ["diagonal"] * (not cocurve.edges)
     # Any but the plain goal steers the earlier cuts too.
     shape = not goal.is_plain and repr(replace(goal, origin=None))  # type: ignore[arg-type]
     history = [(plan.sparsity, plan.refitted_rows.stop, refits, shape) for plan in rounds[:-1]]
@@ -92,5 +92,7 @@ def _values(stage: Stage, model: ModelSource, rounds: list[Round]) -> Tensor:
                 [each.heads.sum() + each.channels.sum() for each in units.split(refitted)]
             )
         saved.write(found := {"alone": alone, "refitted": refitted})
+    if not cocurve.edges:
+        return found["alone"].double()
     # The second figure is the right one but the noisier, and their geometric mean chooses better than either.
     return (found["alone"].double() * found["refitted"]).sqrt()

@@ -3,6 +3,7 @@
 import torch
 from torch import Tensor
 
+from dsprune.digs.shaping import OPEN
 from dsprune.distill.checkpoint import Checkpoint
 from dsprune.units.goal import Goal
 from dsprune.units.layout import Units
@@ -16,7 +17,8 @@ def cut(checkpoint: Checkpoint, goal: Goal, sparsity: float | None = None) -> tu
 
 
 def mask_from(units: Units, logits: Tensor, goal: Goal, sparsity: float | None = None) -> Tensor:
-    values = units.cost * units.nested(torch.sigmoid(logits.double()))
+    # Open gates all have a probability near 1. On that scale the selector would give up a head for a better fit.
+    values = -units.cost * torch.log1p(-units.nested(torch.sigmoid(logits.double().clamp(max=OPEN))))
     for kind in units.layers, units.width:
         kind(values)[:] = kind(logits)
     return select(units, values, goal, sparsity)

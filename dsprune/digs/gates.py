@@ -9,6 +9,7 @@ from torch import Tensor
 TEMPERATURE = 2 / 3
 LOW, HIGH = -0.1, 1.1
 _ZERO_SHIFT = TEMPERATURE * math.log(-LOW / HIGH)
+UNDECIDED_WITHIN = -_ZERO_SHIFT
 
 
 def sample(logits: Tensor, noise: Tensor) -> Tensor:
@@ -31,7 +32,7 @@ def mean(logits: Tensor, noise_scale: float, points: int = 32) -> Tensor:
 def undecided_share(logits: Tensor, among: Tensor | None = None) -> Tensor:
     """The share of gates whose noiseless value is neither 0 nor 1."""
     among = torch.ones_like(logits, dtype=torch.bool) if among is None else among
-    return ((logits.abs() < -_ZERO_SHIFT) & among).sum() / among.sum().clamp(min=1)
+    return ((logits.abs() < UNDECIDED_WITHIN) & among).sum() / among.sum().clamp(min=1)
 
 
 def closed_below(noise_scale: float) -> float:

@@ -1,4 +1,4 @@
-"""GNCL-Opt: solving for λ inside the one backward pass of a DeepSpeed engine."""
+"""GNCL-Opt, and the hook under it: choosing λ inside the one backward pass of a DeepSpeed engine."""
 
 import math
 from typing import Any
@@ -10,36 +10,28 @@ from torch import Tensor
 from dsprune.digs.multiplier import FixedNorm, Geometry, NormRule, Solution, solve
 
 
-class GNCLOpt:
-    """Trains gate logits on `task loss + λ · pruning loss`, with the λ that holds their gradient's norm at `c_g`.
+class GateHook:
+    """Trains gate logits on `task loss + λ · pruning loss`, with the λ that `rule.solve` gives for the whole batch.
 
     `logits` is a float32 leaf kept outside the engine, equal on all ranks, and `optimizer` is its own optimizer.
     For each micro-batch:
 
-        for_task, for_pruning = gncl.branches()
+        for_task, for_pruning = hook.branches()
         engine.backward(task_loss(for_task) + pruning_loss(for_pruning))
         engine.step()
-        gncl.step()
+        hook.step()
 
     Under tensor parallelism, where each rank's task loss reaches only the gates of its own share, give `tensor_group`.
     """
 
     def __init__(
-        self,
-        engine: Any,
-        logits: Tensor,
-        optimizer: torch.optim.Optimizer,
-        c_g: float | NormRule,
-        tensor_group: Any = None,
+        self, engine: Any, logits: Tensor, optimizer: torch.optim.Optimizer, rule: Any, tensor_group: Any = None
     ) -> None:
         if not (logits.is_leaf and logits.requires_grad and logits.dtype == torch.float32):
             raise ValueError("The logits must be a float32 leaf that requires a gradient.")
         if any(logits is parameter for parameter in engine.module.parameters()):
             raise ValueError("Keep the logits outside the engine, which would round, shard and clip them.")
-        if isinstance(c_g, int | float) and not 0 < c_g < math.inf:
-            raise ValueError(f"c_g must be a positive number, not {c_g}.")
-        self.engine, self.logits, self.optimizer = engine, logits, optimizer
-        self.rule: NormRule = FixedNorm(c_g) if isinstance(c_g, int | float) else c_g
+        self.engine, self.logits, self.optimizer, self.rule = engine, logits, optimizer, rule
         self.multiplier, self._team_size = 0.0, 1 if tensor_group is None else dist.get_world_size(tensor_group)
         if self._team_size > 1 and self._team_size * engine.dp_world_size != dist.get_world_size():
             raise ValueError("The tensor-parallel and data-parallel groups must together make up the job.")
@@ -63,8 +55,8 @@ class GNCLOpt:
         geometry = geometry or Geometry.of(*grads)
         if not math.isfinite(sum(geometry)):
             return None
-        solution = solve(self.multiplier, geometry, self.rule.aim(geometry))
-        self.logits.grad = (grads[0] + solution.multiplier * grads[1]).float()
+        solution = self._solve(geometry)
+        self.logits.grad = (solution.scale * (grads[0] + solution.multiplier * grads[1])).float()
         self.optimizer.step()
         self.logits.grad, self.multiplier = None, solution.multiplier
         self.rule.observe(solution)
@@ -78,6 +70,9 @@ class GNCLOpt:
         self.multiplier = state["multiplier"]
         vars(self.rule).update(state["rule"])
 
+    def _solve(self, geometry: Geometry) -> Solution:
+        return self.rule.solve(geometry)
+
     def _collect(self, task_grad: Tensor, prune_grad: Tensor) -> None:
         self._streams += torch.stack([task_grad, prune_grad])
         if not self.engine.is_gradient_accumulation_boundary():
@@ -85,16 +80,38 @@ class GNCLOpt:
         # λ is not linear in the gradient, so it is solved from the whole global batch, the same on every rank.
         group = self.engine.data_parallel_group
         self._streams[1] /= self._team_size  # a team's ranks each have a part of the first, and all of the second
-        dist.all_reduce(self._streams, group=group if self._team_size == 1 else None)
+        if dist.get_world_size() > 1:
+            dist.all_reduce(self._streams, group=group if self._team_size == 1 else None)
         self._grads = self._streams / (dist.get_world_size(group) * getattr(self.engine.optimizer, "loss_scale", 1))
         self._streams.zero_()
+
+
+class GNCLOpt(GateHook):
+    """The hook, with the λ that holds the norm of the gates' gradient at `c_g`."""
+
+    def __init__(
+        self,
+        engine: Any,
+        logits: Tensor,
+        optimizer: torch.optim.Optimizer,
+        c_g: float | NormRule,
+        tensor_group: Any = None,
+    ) -> None:
+        if isinstance(c_g, int | float):
+            if not 0 < c_g < math.inf:
+                raise ValueError(f"c_g must be a positive number, not {c_g}.")
+            c_g = FixedNorm(c_g)
+        super().__init__(engine, logits, optimizer, c_g, tensor_group)
+
+    def _solve(self, geometry: Geometry) -> Solution:
+        return solve(self.multiplier, geometry, self.rule.aim(geometry))
 
 
 class _Fork(torch.autograd.Function):
     """Autograd hands the gradients of both branches to one call, before it would add them up."""
 
     @staticmethod
-    def forward(ctx: Any, logits: Tensor, hook: GNCLOpt) -> tuple[Tensor, Tensor]:
+    def forward(ctx: Any, logits: Tensor, hook: GateHook) -> tuple[Tensor, Tensor]:
         ctx.hook = hook
         return logits.clone(), logits.clone()
 

@@ -11,8 +11,9 @@ from torch import Tensor
 from dsprune.config import Settings
 from dsprune.digs import gates, shrinking
 from dsprune.digs.cutting import mask_from
+from dsprune.digs.dual import Dual
 from dsprune.digs.head_ties import HeadTies
-from dsprune.digs.hook import GNCLOpt
+from dsprune.digs.hook import GateHook, GNCLOpt
 from dsprune.digs.multiplier import Geometry
 from dsprune.digs.pacing import Pacer, share_due
 from dsprune.digs.seeding import initial_logits
@@ -28,6 +29,7 @@ from dsprune.units.layout import Units
 
 _ATTENTION_CHOSEN_AT = 0.4  # of the way to a uniform goal
 _RECENT = 0.1  # weight of the newest step in a running mean
+_RULE_SETTINGS = {"c_g", "steps", "lr", "ramp", "cap", "clip"}
 
 
 @dataclass
@@ -75,8 +77,7 @@ class GateLearner:
         self.standing = self.present()
         # Gate gradients are far below Adam's usual ε, which would freeze them.
         self._optimizer = torch.optim.Adam([self._raw], settings.digs.gate_lr, betas=(0.9, 0.99), eps=1e-18)
-        rule = settings.digs.c_g or Pacer(self.standing.sparsity, settings.sparsity, steps)
-        self._gncl = GNCLOpt(trainer.engine, self._raw, self._optimizer, rule, trainer.world.tensor.group)
+        self._hook = self._hook_on(trainer, steps)
         if saved:
             self._restore(saved)
 
@@ -97,7 +98,7 @@ class GateLearner:
         noise = gates.logistic_noise(self.settings.seed, progress.step, self._ids).to(self._device, non_blocking=True)
         self._spent = (progress.tokens - progress.stage_start_tokens) / self._stage_tokens
         # The noise is the same in all micro-batches, so the way between logits and gates is gone only once.
-        for_task, for_pruning = map(self._shaped, self._gncl.branches())
+        for_task, for_pruning = map(self._shaped, self._hook.branches())
         carry_back = self._model.set_for_passes(
             self._of_student(gates.sample(for_task, self.settings.digs.noise * noise))
         )
@@ -107,14 +108,14 @@ class GateLearner:
         self._finish()
 
     def readings(self) -> Tensor:
-        return torch.cat([self._gncl.measure(), self._standing()])
+        return torch.cat([self._hook.measure(), self._standing()])
 
     def end_step(self, readings: list[float]) -> Mapping[str, float]:
         running, shaping, self.standing = self.running, self._shaping, Standing(*readings[3:])
-        if isinstance(pacer := self._gncl.rule, Pacer):
-            pacer.steer(self._spent, self.standing.sparsity)
+        if isinstance(rule := self._hook.rule, Pacer | Dual):
+            rule.steer(self._spent, self.standing.sparsity)
         # Arrival is seen a step late, and under a fixed norm one more step could go far beyond it.
-        solution = None if self.settings.digs.c_g and self.has_arrived else self._gncl.step(Geometry(*readings[:3]))
+        solution = None if self.settings.digs.c_g and self.has_arrived else self._hook.step(Geometry(*readings[:3]))
         # Heads first find their order freely, and are fully tied half-way to the target.
         running.tie_strength = min(1, max(running.tie_strength, 2 * self.share_done))
         ahead = min(self.share_done, 1) if self.settings.digs.c_g else 0
@@ -129,10 +130,12 @@ class GateLearner:
             return logged
         running.infeasible_share += _RECENT * ((not solution.feasible) - running.infeasible_share)
         running.across += (_RECENT if running.across else 1) * (solution.geometry.across - running.across)
+        if isinstance(rule, Dual):
+            logged["gates/lambda_1"], logged["gates/lambda_2"] = rule.multipliers
+        else:
+            logged |= {"gates/c_g": solution.target_norm, "gates/infeasible": not solution.feasible}
         return logged | {
             "gates/lambda": solution.multiplier,
-            "gates/c_g": solution.target_norm,
-            "gates/infeasible": not solution.feasible,
             "gates/grad_norm": solution.norm,
             "gates/distill_grad_norm": solution.geometry.task_norm,
             "gates/distill_grad_noise": solution.geometry.across,
@@ -158,12 +161,12 @@ class GateLearner:
 
     def release(self) -> None:
         """Let go of the engine, so that its memory is free before the next is built."""
-        del self._model, self._gncl.engine
+        del self._model, self._hook.engine
 
     def follow(self, trainer: Trainer) -> None:
         """Go on with a student that has lost some closed units."""
         self._attach(trainer)
-        self._gncl.engine = trainer.engine
+        self._hook.engine = trainer.engine
         self._settle()
 
     def prepare_cut(self, sparsity: float, kl: Callable[[], float]) -> None:
@@ -185,16 +188,24 @@ class GateLearner:
         tensors = {"logits": self._of_student(self.logits), "gates": folded}
         tensors |= {"gated_ids": self._ids, "raw_logits": self._raw.detach()}
         tensors |= {f"adam.{name}": tensor for name, tensor in self._optimizer.state[self._raw].items()}
-        values = {"gncl": self._gncl.state_dict(), "running": asdict(self.running), "sparsity": self.present().reached}
+        values = {"gncl": self._hook.state_dict(), "running": asdict(self.running), "sparsity": self.present().reached}
         values |= {"shaping": asdict(self._shaping.state), "standing": list(self.standing)}
         return values, {name: tensor.clone() for name, tensor in tensors.items()}
+
+    def _hook_on(self, trainer: Trainer, steps: int) -> GateHook:
+        settings, start, team = self.settings, self.standing.sparsity, trainer.world.tensor.group
+        if settings.method == "l0-dual":
+            dual = Dual(start, settings.sparsity, **settings.l0.model_dump())
+            return GateHook(trainer.engine, self._raw, self._optimizer, dual, team)
+        rule = settings.digs.c_g or Pacer(start, settings.sparsity, steps)
+        return GNCLOpt(trainer.engine, self._raw, self._optimizer, rule, team)
 
     def _restore(self, checkpoint: Checkpoint) -> None:
         values, tensors = checkpoint.state["method"], checkpoint.unit_tensors
         # Only what the rule has learnt comes back, since a fork may have changed its settings or the rule itself.
         rule = values["gncl"]["rule"]
-        learnt = {key: rule[key] for key in rule.keys() & vars(self._gncl.rule).keys() - {"c_g", "steps"}}
-        self._gncl.load_state_dict(values["gncl"] | {"rule": learnt})
+        learnt = {key: rule[key] for key in rule.keys() & vars(self._hook.rule).keys() - _RULE_SETTINGS}
+        self._hook.load_state_dict(values["gncl"] | {"rule": learnt})
         self.running, self.standing = _Running(**values["running"]), Standing(*values["standing"])
         self._shaping.state = ShapingState(**values["shaping"])
         self._raw.data.copy_(tensors["raw_logits"])

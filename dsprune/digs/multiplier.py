@@ -47,10 +47,12 @@ class Solution(NamedTuple):
     target_norm: float
     feasible: bool  # D ≥ 0
     geometry: Geometry
+    scale: float = 1.0  # of the whole gradient, where it is clipped
 
     @property
     def norm(self) -> float:
-        return math.hypot(self.geometry.along + self.multiplier * self.geometry.prune_norm, self.geometry.across)
+        along, across, prune_norm = self.geometry
+        return self.scale * math.hypot(along + self.multiplier * prune_norm, across)
 
 
 def solve(previous: float, geometry: Geometry, aim: Aim) -> Solution:

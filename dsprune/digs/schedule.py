@@ -19,7 +19,8 @@ from dsprune.units.selector import TOLERANCE
 from dsprune.units.slicing import slice_model
 
 _LOOKS_FOR_CLOSED = 50  # times in the stage
-_MANY_UNDECIDED = 0.5
+MANY_UNDECIDED = 0.5
+STALLING = 0.9  # share of the recent steps that were paused
 
 
 @dataclass
@@ -31,14 +32,18 @@ class Schedule:
 
     def run(self, student: StudentState, checkpoint: Checkpoint | None) -> StudentState:
         """Carry on from the checkpoint, if there is one, and return the sliced student."""
-        loop = self.loop
-        last = checkpoint if checkpoint and loop.progress.stage == "cut" else self._prune(student, checkpoint)
+        loop, last = self.loop, self.prune(student, checkpoint)
+        if warning := loop.progress.findings["warning"]:
+            say(warning)
         self._export_milestones(last, self._missing_milestones(up_to=1))
         with loop.timed():
             return last.student.sliced(*loop.world.on_main(lambda: cut(last, self.goal)))
 
-    def _prune(self, start: StudentState, resumed: Checkpoint | None) -> Checkpoint:
+    def prune(self, start: StudentState, resumed: Checkpoint | None, warns: bool = True) -> Checkpoint:
+        """Up to the checkpoint from which the cut is made."""
         loop, settings, progress = self.loop, self.loop.settings, self.loop.progress
+        if resumed and progress.stage == "cut":
+            return resumed
         deadline = settings.digs.prune_share * settings.distill_tokens
         trainer = Trainer(loop.world, settings, start, self.teacher, deadline)
         if progress.stage == "dense":
@@ -51,17 +56,14 @@ class Schedule:
         stage_tokens = max(deadline - progress.stage_start_tokens, tokens_per_step)
         steps, saved = round(stage_tokens / tokens_per_step), resumed if resumed and resumed.state["method"] else None
         learner = GateLearner(trainer, settings, self.goal, stage_tokens, steps, saved)
-        fixed, warned = settings.digs.c_g is not None, False
+        fixed = settings.digs.c_g is not None
         while progress.tokens < deadline and not (fixed and learner.has_arrived):
             if passed := self._missing_milestones(up_to=learner.standing.reached):
                 learner.prepare_cut(max(passed), partial(loop.recent_kl, trainer))
                 self._export_milestones(loop.save(trainer, learner, keep_as="milestone"), passed)
             due = settings.digs.shrink and progress.step % max(steps // _LOOKS_FOR_CLOSED, 1) == 0
-            if (
-                due
-                and (keep := self._to_keep(learner, trainer, (deadline - progress.tokens) / tokens_per_step))
-                is not None
-            ):
+            keep = self._to_keep(learner, trainer, (deadline - progress.tokens) / tokens_per_step) if due else None
+            if keep is not None:
                 with loop.timed():
                     smaller = loop.save(trainer, learner).student.sliced(keep)
                     learner.release()
@@ -72,9 +74,9 @@ class Schedule:
             if not loop.step(trainer, learner):
                 break
             half_gone = progress.tokens > deadline - stage_tokens / 2
-            if fixed and half_gone and not warned and learner.running.infeasible_share > 0.9:
+            if fixed and half_gone and warns and learner.running.infeasible_share > STALLING:
                 say(f"Pruning is stalling. {self._stall_cause(learner)}")
-                warned = True
+                warns = False
         self._note_cut(learner, fixed)
         progress.enter("cut")
         with loop.timed():
@@ -111,13 +113,11 @@ class Schedule:
         warning = None
         if stalled:
             warning = f"Pruning stalled. {self._stall_cause(learner)} The cut took the rest by the order of the gates."
-        elif fixed and learner.standing.undecided > _MANY_UNDECIDED:
+        elif fixed and learner.standing.undecided > MANY_UNDECIDED:
             warning = (
                 f"The target was reached with {learner.standing.undecided:.0%} of the gates undecided, so the cut "
                 "costs quality. Lower digs.c_g, or leave it unset."
             )
-        if warning:
-            say(warning)
         progress.findings |= {
             "cut_step": progress.step,
             "cut_tokens": progress.tokens,
@@ -130,6 +130,8 @@ class Schedule:
     def _stall_cause(self, learner: GateLearner) -> str:
         settings, running = self.loop.settings, learner.running
         where = f"The gates are at {learner.standing.sparsity:.1%} of the {settings.sparsity:.1%} asked for"
+        if settings.method == "l0-dual":
+            return f"{where}: λ stayed too small. Raise {'l0.cap' if settings.l0.cap else 'l0.lr'} or digs.gate_lr."
         if settings.digs.c_g is None:
             return f"{where}: they had too few steps to close. Raise --tokens or digs.gate_lr."
         if running.infeasible_share > 0.5:

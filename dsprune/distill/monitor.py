@@ -4,6 +4,7 @@ import sys
 from collections.abc import Mapping
 from pathlib import Path
 
+from tensorboard.compat.proto.summary_pb2 import Summary
 from torch.utils.tensorboard import SummaryWriter
 from tqdm import tqdm
 
@@ -28,8 +29,9 @@ class Monitor:
 
     def record(self, step: int, values: Mapping[str, float]) -> None:
         if self._writer:
-            for name, value in values.items():
-                self._writer.add_scalar(name, value, step)
+            # One record a step: each costs a checksum in Python, which shows beside a small model's step.
+            scalars = [Summary.Value(tag=name, simple_value=value) for name, value in values.items()]
+            self._writer.file_writer.add_summary(Summary(value=scalars), step)  # type: ignore[union-attr]
 
     def advance(self, stage: str, tokens: int, values: Mapping[str, float]) -> None:
         self._bar.set_description(stage, refresh=False)

@@ -59,6 +59,11 @@ class Architecture:
             depth = getattr(tower, "depth", None) or tower.num_hidden_layers
             self.vision_ffn = getattr(config, "vision_ffn_widths", [tower.intermediate_size] * depth)
 
+    @classmethod
+    def from_fields(cls, fields: dict[str, Any]) -> "Architecture":
+        """Those of a config.json."""
+        return cls(transformers.AutoConfig.for_model(**fields))
+
     def with_layers(
         self,
         layers: Sequence[LayerShape],

@@ -9,7 +9,7 @@ from typing import Any
 import torch
 from huggingface_hub import snapshot_download
 from tokenizers import Tokenizer
-from transformers import AutoConfig, AutoTokenizer
+from transformers import AutoTokenizer
 
 from dsprune.errors import UserError, blaming
 from dsprune.models.architecture import Architecture
@@ -96,7 +96,7 @@ def read_architecture(path: Path, name: str) -> Architecture:
             raise UserError(f"{name} is a {family!r} model. Supported: {', '.join(FAMILIES)}.")
         if fields.get("quantization_config"):
             raise UserError(f"{name} is quantized. Prune the original model, and quantize the result.")
-        architecture = Architecture(AutoConfig.for_model(**fields))
+        architecture = Architecture.from_fields(fields)
         if (inner := architecture.text.model_type) not in (family, f"{family}_text", "llama"):
             raise UserError(f"{name} has a {inner!r} language model, and {family!r} is supported only around Llama.")
         for option in "add_cross_attention", "use_bidirectional_attention":

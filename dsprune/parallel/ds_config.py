@@ -107,6 +107,7 @@ def engine_config(settings: Settings, architecture: Architecture, world: World) 
         "zero_force_ds_cpu_optimizer": False,  # torch's fused AdamW needs no compiler
         "zero_optimization.overlap_comm": world.data.size > 1,
         "zero_optimization.contiguous_gradients": world.data.size > 1,  # alone, the bucket is only one more copy
+        "zero_optimization.memory_efficient_linear": world.data.size > 1 or bool(settings.runtime.frugal),
         "timers.throughput.enabled": False,  # it waits for the GPU twice in every micro-batch
         **ds_values(settings, world.device.type),
         "train_micro_batch_size_per_gpu": settings.micro_batch,

@@ -48,9 +48,7 @@ class World:
         return Machine(self.device.type, self.size, memory, self.on_main(lambda: fast_dtype(self.device)))
 
     def total(self, *numbers: float) -> list[float]:
-        sums = torch.tensor(numbers, dtype=torch.float64)
-        dist.all_reduce(sums, group=self.control)
-        return sums.tolist()
+        return Team(self.rank, self.size, self.control).add_up(torch.tensor(numbers, dtype=torch.float64)).tolist()
 
     def gather(self, value: T) -> list[T]:
         values: list[Any] = [None] * self.size

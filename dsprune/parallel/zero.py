@@ -107,7 +107,7 @@ def start_engine(module: nn.Module, optimizer: torch.optim.Optimizer, config: di
     if world.data.size == 1:  # averaging over one rank would copy every gradient four times
         engine.optimizer._DeepSpeedZeroOptimizer_Stage3__avg_scatter_grads = _own_gradients
     if world.data.size == 1 and engine.zero_max_reuse_distance() and not engine.optimizer.offload_param:
-        _gather_once_a_step(engine)
+        _stay_gathered(engine)
     return engine
 
 
@@ -115,17 +115,14 @@ def _own_gradients(parameters: list[Any], _: torch.dtype) -> list[Tensor]:
     return [parameter.grad.flatten() for parameter in parameters]
 
 
-def _gather_once_a_step(engine: Any) -> None:
-    """With one shard, gathering copies nothing, and ZeRO-3's hooks on every block only keep a GPU waiting."""
+@torch.no_grad()
+def _stay_gathered(engine: Any) -> None:
+    """With one shard, a gathered weight is a view of that shard, and sees the optimizer's steps."""
     engine.optimizer.parameter_offload._remove_module_hooks()
+    engine.optimizer._partition_all_parameters()  # those that DeepSpeed has gathered may be copies
     parameters = list(engine.module.parameters())
-
-    @torch.no_grad()
-    def gather(*_: Any) -> None:
-        if released := [each for each in parameters if each.ds_status == ZeroParamStatus.NOT_AVAILABLE]:
-            released[0].all_gather_coalesced(released).wait()
-
-    engine.module.register_forward_pre_hook(gather)
+    parameters[0].all_gather_coalesced(parameters).wait()
+    engine.optimizer._partition_all_parameters = lambda: None
 
 
 def restore_masters(model: nn.Module, weights: Tensors, world: World) -> None:

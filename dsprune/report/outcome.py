@@ -8,7 +8,13 @@ from dsprune.console import short
 from dsprune.models.architecture import Architecture
 from dsprune.units.layout import prunable
 
-METHODS = {"cocurve": "CoCurve", "digs": "DIGS", "cocurve+digs": "CoCurve, then DIGS", "mask": "a mask file"}
+METHODS = {
+    "cocurve": "CoCurve",
+    "digs": "DIGS",
+    "cocurve+digs": "CoCurve, then DIGS",
+    "l0-dual": "L0-Dual",
+    "mask": "a mask file",
+}
 
 
 def sizes(dense: Architecture, pruned: Architecture, vision: bool) -> dict[str, Any]:

@@ -87,9 +87,9 @@ def _training_plan(settings: Settings, stream: Mixture) -> dict[str, str]:
     }
     if settings.uses_gates:
         cut_step = int(digs.prune_share * steps * settings.distill_tokens / settings.tokens) + 1
-        rows["gates"] = (
-            f"lr {digs.gate_lr:g}, logits from {digs.initial_logit:g}, noise {digs.noise:g}, c_g {digs.c_g or 'paced'}"
-        )
+        l0 = [f"l0.{key} {value:g}" for key, value in settings.l0.model_dump(exclude_none=True).items()]
+        rule = ", ".join(l0) or f"c_g {digs.c_g or 'paced'}"
+        rows["gates"] = f"lr {digs.gate_lr:g}, logits from {digs.initial_logit:g}, noise {digs.noise:g}, {rule}"
         rows["stages"] = (
             f"{train.dense_steps:,} dense steps, pruning until step {cut_step:,}"
             f"{' at the latest' if digs.c_g else ''}, then the cut and recovery"

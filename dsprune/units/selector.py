@@ -55,12 +55,11 @@ def _select(units: Units, values: Tensor, goal: Goal) -> Tensor:
         channels[:] = not goal.vision
     step = goal.align * cost[cost > 0].min().item()
     # Insisting on the exact budget could cost a good head, where half a step of FFN width would have spared it.
-    window = min(step / 2, 0.4 * TOLERANCE * units.total_cost)
+    window = min(step / 2 * (len(layers) if goal.uniform else 1), 0.9 * TOLERANCE * units.total_cost)
     if not goal.uniform:
         kinds[0] = [_only(own, [size for size in own if goal.serves(*size)] or own) for own in kinds[0]]
     sublayers = [shapes for kind in kinds for shapes in kind]
     if goal.uniform:
-        window = min(step * len(layers) / 2, 0.9 * TOLERANCE * units.total_cost)
         sublayers = [_together(kind) for kind in kinds if kind]
         sublayers[0] = _only(sublayers[0], goal.attention_shapes(units.architecture))
         floors = [goal.least.layers[0].ffn, *goal.least.vision_ffn[:1]] if goal.least else []

@@ -16,6 +16,7 @@ from dsprune.data import Corpus
 from dsprune.models.folder import open_model
 from dsprune.parallel.world import join_world
 from dsprune.units.layout import Units
+from dsprune.units.mask_file import read_mask
 from dsprune.units.slicing import slice_model
 from tests import launch, tiny
 from tests.runs.reading import block_weights, held_out_kl, kl, load, scalars, text_of
@@ -33,6 +34,19 @@ def run(trained, text, tmp_path_factory):
 
 def weights(run):
     return load_file(run / "model/model.safetensors")
+
+
+def test_without_edges_units_go_by_their_own_saliency(run, trained, text, tmp_path):
+    job = JOB | {"sparsity": 0.25, "milestones": [], "cocurve.edges": False}
+    dsprune.prune(trained, data=text, out=tmp_path, curvature=run, **job)
+    units = Units(open_model(str(trained)).architecture)
+    measured = next(each for each in map(load_file, run.glob("curvature/*")) if len(each["alone"]) == units.count)
+    kept = read_mask(tmp_path / "mask.json", units.architecture).mask
+    cut = [
+        (own.channels, mask.channels) for own, mask in zip(*map(units.split, (measured["alone"], kept)), strict=True)
+    ]
+    assert sum((~mask).sum() for _, mask in cut) > 20
+    assert all(own[~mask].max() <= own[mask].min() for own, mask in cut if mask.any() and not mask.all())
 
 
 def test_a_model_beyond_the_device_reads_its_blocks_as_it_goes(trained):

@@ -1,4 +1,4 @@
-"""The command in docs/lm-eval.md, against the same figures computed with transformers."""
+"""`dsprune eval --tasks` and lm-eval's own command, against the same figures computed with transformers."""
 
 import importlib.util
 import json
@@ -12,6 +12,9 @@ import pytest
 import torch
 from transformers import AutoModelForCausalLM, AutoTokenizer
 
+import dsprune
+from dsprune.cli import main
+from dsprune.evaluation import describe
 from dsprune.export.hf import export_hf
 from dsprune.models.folder import open_model
 from dsprune.units.layout import Units
@@ -20,6 +23,7 @@ from tests import tiny
 from tests.units.masks import random_mask
 
 TASKS = Path(__file__).parents[2] / "examples" / "lm_eval"
+needs_lm_eval = pytest.mark.skipif(not importlib.util.find_spec("lm_eval"), reason="the eval extra is not installed")
 
 
 def by_lm_eval(model, data):
@@ -62,8 +66,9 @@ def read(path):
         return [json.loads(line) for line in lines]
 
 
-@pytest.mark.skipif(not importlib.util.find_spec("lm_eval"), reason="lm-eval is not installed: see docs/lm-eval.md")
-def test_lm_eval_scores_a_per_layer_folder(tmp_path):
+@pytest.fixture
+def folder(tmp_path):
+    """With a dense and a per-layer model, and the files of both tasks."""
     source = open_model(str(tiny.save(tiny.model(), tmp_path / "dense")))
     mask = random_mask(Units(source.architecture), 0, empty=[(0, "attention"), (2, "ffn")])
     export_hf(slice_model(source, mask), tmp_path / "model")
@@ -71,5 +76,33 @@ def test_lm_eval_scores_a_per_layer_folder(tmp_path):
     questions = [{"context": text, "choices": ["Ada sees", "Émile", "eels, 3"], "answer": 0} for text in texts]
     for name, lines in ("text", [{"text": text} for text in texts]), ("choices", questions):
         (tmp_path / f"{name}.jsonl").write_text("".join(json.dumps(line) + "\n" for line in lines))
-    scores = by_lm_eval(tmp_path / "model", tmp_path)
-    torch.testing.assert_close(scores, by_transformers(tmp_path / "model", tmp_path), rtol=1e-5, atol=0)
+    return tmp_path
+
+
+@needs_lm_eval
+def test_lm_eval_scores_a_per_layer_folder(folder):
+    scores = by_lm_eval(folder / "model", folder)
+    torch.testing.assert_close(scores, by_transformers(folder / "model", folder), rtol=1e-5, atol=0)
+
+
+@needs_lm_eval
+def test_eval_hands_both_models_over_without_running_their_code(folder, monkeypatch, capsys):
+    expected = {name: by_transformers(folder / name, folder) for name in ("model", "dense")}
+    (folder / "model/modeling_sliced.py").write_text("raise SystemExit('executed')")
+    monkeypatch.chdir(folder)
+    monkeypatch.setattr("datasets.config.HF_DATASETS_CACHE", folder / "cache")
+    words = f"eval model --dense dense --data text.jsonl --seq-len 32 --dtype float32 --include-path {TASKS} --json"
+    main([*words.split(), "--tasks", "local_text,local_choice"])
+    result = json.loads(capsys.readouterr().out)
+    for role, (bits, choices) in zip(("pruned", "dense"), expected.values(), strict=True):
+        assert result[role]["tasks"]["local_text"]["bits_per_byte"] == pytest.approx(bits, rel=1e-5)
+        assert result[role]["tasks"]["local_choice"]["acc"] == pytest.approx((choices.argmax(1) == 0).double().mean())
+    assert "local_text: bits_per_byte" in describe(result)
+    with pytest.raises(dsprune.UserError, match="no task named nonsense"):
+        dsprune.evaluate("model", dense="dense", data="text.jsonl", tasks="nonsense")
+
+
+def test_without_lm_eval_the_extra_is_named(folder, monkeypatch):
+    monkeypatch.setitem(sys.modules, "lm_eval.tasks", None)
+    with pytest.raises(dsprune.UserError, match=r"dsprune\[eval\]"):
+        dsprune.evaluate(folder / "model", dense=folder / "dense", data=folder / "text.jsonl", tasks="arc_easy")

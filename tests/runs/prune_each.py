@@ -8,7 +8,7 @@ import dsprune
 
 def prune_each(jobs):
     for settings in jobs:
-        dsprune.prune(**settings)
+        dsprune.prune(**{"runtime.report": False} | settings)
 
 
 if __name__ == "__main__":

@@ -6,6 +6,7 @@ import pytest
 import torch
 from safetensors.torch import load_file
 
+import dsprune
 from dsprune.models.families import FAMILIES
 from tests import ranks
 from tests.every_family import job_for
@@ -43,3 +44,9 @@ def test_two_ranks_equal_one_process(runs, family, layout):
         assert ours[curve] == pytest.approx(theirs[curve], rel=5e-3, abs=1e-6), curve
     weights = [load_file(run / "model" / "model.safetensors") for run in (split, alone)]
     torch.testing.assert_close(*weights, atol=1e-3, rtol=0)
+
+
+@pytest.mark.parametrize("family", FAMILIES)
+def test_the_report_has_speeds_and_samples(runs, family):
+    page = dsprune.write_report(runs / f"{family}-1").read_text()
+    assert all(part in page for part in ("Decode tokens/s", "Samples", "FFN channels", "Gates at the cut"))
