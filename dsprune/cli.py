@@ -21,6 +21,7 @@ from dsprune.forking import settings_from
 from dsprune.gpus import GPUS
 
 _LISTS = ("data", "data_weights", "milestones", "runtimes")
+_ARRIVAL = "Tokens after which the sparsity is reached. The planned run gets a third more, for recovery."
 FLAGS = [key for key in schema() if "." not in key and key not in ("model", "align")]
 
 
@@ -88,7 +89,12 @@ def _parser() -> argparse.ArgumentParser:
         command.add_argument("model", nargs="?", metavar="MODEL", help=fields["model"].description)
         for key in FLAGS:
             many: dict[str, Any] = {"nargs": "+", "action": "extend"} if key in _LISTS else {}
-            command.add_argument(flag(key), dest=key, help=fields[key].description, **many)
+            command.add_argument(
+                flag(key),
+                dest=key,
+                help=_ARRIVAL if (command, key) == (budget, "tokens") else fields[key].description,
+                **many,
+            )
         command.add_argument("--config", type=Path, metavar="FILE", help="Settings in YAML, such as a config.yaml.")
         command.add_argument("--set", nargs="+", action="extend", default=[], metavar="KEY=VALUE", help="Any setting.")
 
@@ -103,6 +109,7 @@ def _parser() -> argparse.ArgumentParser:
     evaluate.add_argument("--tasks", nargs="+", action="extend", default=[], help="Also these tasks of lm-eval.")
     evaluate.add_argument("--include-path", metavar="FOLDER", help="Your own lm-eval tasks. Their code is run.")
     evaluate.add_argument("--limit", type=_count, help="Most examples of each task.")
+    evaluate.add_argument("--batch-size", type=_count, default=8, help="Examples of a task that are run at once.")
     evaluate.add_argument("--shots", type=int, help="Examples in each prompt. By default the task's own number.")
     evaluate.add_argument("--json", action="store_true", help="Print JSON instead of a table.")
     evaluate.set_defaults(command=_evaluate)
@@ -110,6 +117,9 @@ def _parser() -> argparse.ArgumentParser:
     report = commands.add_parser("report", help="write a page about one run, finished or not, or several side by side")
     report.add_argument("runs", nargs="+", metavar="RUN")
     report.add_argument("--out", type=Path, help="By default RUN/report.html, or for several runs report.html.")
+    report.add_argument(
+        "--no-measure", dest="measure", action="store_false", help="Load no model for speeds and samples."
+    )
     report.set_defaults(command=_report)
 
     export = commands.add_parser(
@@ -192,14 +202,13 @@ def _budget(options: argparse.Namespace) -> None:
 def _report(options: argparse.Namespace) -> None:
     from dsprune.reporting import write_report
 
-    print(f"The report is {write_report(*options.runs, out=options.out)}")
+    print(f"The report is {write_report(*options.runs, out=options.out, measure=options.measure)}")
 
 
 def _evaluate(options: argparse.Namespace) -> None:
     from dsprune.evaluation import describe, evaluate
 
-    names = "dense", "data", "field", "seq_len", "tokens", "dtype", "tasks", "include_path", "limit", "shots"
-    result = evaluate(options.pruned, **{name: getattr(options, name) for name in names})
+    result = evaluate(**{name: value for name, value in vars(options).items() if name not in ("command", "json")})
     print(json.dumps(result) if options.json else describe(result))
 
 

@@ -36,6 +36,7 @@ def evaluate(
     include_path: str | Path | None = None,
     limit: int | None = None,
     shots: int | None = None,
+    batch_size: int = 8,
 ) -> dict[str, Any]:
     """Quality, size and speed. For a run, or a model inside one, `dense` and `data` default to the run's own.
 
@@ -95,7 +96,7 @@ def evaluate(
         result[role] = {"perplexity": perplexity, "parameters": count, "bytes": count * source.dtype.itemsize, **speeds}
     if downstream:
         for role, model, name in zip(("pruned", "dense"), models, names, strict=True):
-            result[role]["tasks"] = downstream.scores(model, open_tokenizer(name))
+            result[role]["tasks"] = downstream.scores(model, open_tokenizer(name), batch_size)
     return result
 
 
@@ -123,7 +124,8 @@ def describe(result: dict[str, Any]) -> str:
     for task, scores in result["dense"].get("tasks", {}).items():
         for metric in (each for each in scores if "_stderr" not in each):
             pruned = result["pruned"]["tasks"][task]
-            error = f"  ± {pruned[f'{metric}_stderr']:.4f}" if f"{metric}_stderr" in pruned else ""
+            spread = pruned.get("{}_stderr{}{}".format(*metric.partition(",")))  # a filter's name follows the comma
+            error = "" if spread is None else f"  ± {spread:.4f}"
             rows[f"{task}: {metric}"] = f"{scores[metric]:10.4f} {pruned[metric]:10.4f}{error}"
     headline = (
         "Sparsity {sparsity:.2%}, KL {kl:.3f}, top-1 agreement {top1_agreement:.1%}, "

@@ -59,6 +59,8 @@ def state_of_fork(manifest: dict[str, Any], record: Mapping[str, Any]) -> dict[s
     if changed:
         say(f"The fork's {changed[0]} is not the parent's, so it reads its rows from the first.")
         progress |= {"row": 0, "first_row": 0, "sft_start_row": 0}
+    if changed or parent["fingerprints"]["teacher"] != record["fingerprints"]["teacher"]:  # no longer comparable
+        progress["findings"] = {key: value for key, value in progress["findings"].items() if key != "kl_after_cut"}
     if progress["stage"] == "done" or (progress["stage"] == "sft" and not _is_fine_tuning(manifest["state"])):
         # Its learning rate has fallen to zero.
         progress["findings"] = {key: value for key, value in progress["findings"].items() if "sft" not in key}

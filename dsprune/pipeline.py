@@ -9,7 +9,7 @@ from typing import Any
 
 from dsprune import disk, files, serving
 from dsprune.assessment import assess
-from dsprune.config import Settings
+from dsprune.config import Settings, write_settings_file
 from dsprune.console import say
 from dsprune.distill.checkpoint import StudentState
 from dsprune.errors import UserError, blaming
@@ -53,6 +53,7 @@ def prune_with(settings: Settings, dry_run: bool) -> dict[str, Any]:
             result = _rehearse(job, run, world)
         elif not (result := world.on_main(run.read_summary)):
             begin(job, run, world)
+            world.on_main(lambda: write_settings_file(run.config, job.settings.model_dump(mode="json")))
             result = _run(job, run, world) | _peak_memory(world) | {"total_seconds": time.perf_counter() - started}
             world.on_main(lambda: _finish(run, result))
     say(summary.describe_rehearsal(result) if dry_run else summary.describe_result(result, run.model))

@@ -55,7 +55,7 @@ def _with_method(settings: Settings) -> Settings:
         return sorted(key for key in given if key.startswith(prefixes))
 
     for_gates = asked("digs.", "cocurve.cut_share") + ["train.dense_steps"] * bool(settings.train.dense_steps)
-    step = settings.batch_tokens or _batch_tokens(max(settings.tokens, MIN_STEPS))
+    step = settings.batch_tokens or 4 * math.sqrt(settings.tokens or 1)  # unrounded, lest the choice flip back
     gates = for_gates or settings.distill_tokens >= STEPS_THAT_REPAY_GATES * step
     method = "l0-dual" if asked("l0.") else "cocurve+digs" if gates else "cocurve"
     settings = settings.with_defaults({"method": method})
@@ -189,7 +189,7 @@ def _with_gates(settings: Settings, steps: int, scale: float, other_teacher: boo
             f"which needs {MIN_PRUNING_STEPS}."
         )
     if settings.method == "l0-dual":
-        settings = settings.with_defaults({"l0.lr": 0.3, "l0.ramp": 0.6})
+        settings = settings.with_defaults({"l0.lr": 0.1, "l0.ramp": 0.6})
     return settings.with_defaults({"digs.gate_lr": gate_lr(pruning_steps)})
 
 

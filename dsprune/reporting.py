@@ -12,6 +12,7 @@ from torch import Tensor
 from dsprune import files, tensor_files
 from dsprune.cocurve import saved
 from dsprune.config import Settings, parse_settings
+from dsprune.console import say
 from dsprune.digs.shaping import OPEN
 from dsprune.distill.checkpoint import UNITS
 from dsprune.errors import UserError, blaming
@@ -30,8 +31,11 @@ from dsprune.units.mask_file import read_mask
 SHOWCASE_VERSION = 1
 
 
-def write_report(*runs: str | Path, out: str | Path | None = None) -> Path:
-    """One page for one run or several side by side. By default it is RUN/report.html, or for several report.html."""
+def write_report(*runs: str | Path, out: str | Path | None = None, measure: bool = True) -> Path:
+    """One page for one run or several side by side. By default it is RUN/report.html, or for several report.html.
+
+    Without `measure`, no model is loaded for the speeds and samples that a finished run lacks.
+    """
     folders = [RunFolder(Path(run)) for run in runs]
     if not 0 < len(folders) <= MOST_COLOURS:
         raise UserError(f"A report shows from 1 to {MOST_COLOURS} runs, not {len(folders)}.")
@@ -41,7 +45,7 @@ def write_report(*runs: str | Path, out: str | Path | None = None) -> Path:
     path = Path(out) if out else folders[0].report if len(folders) == 1 else Path("report.html")
     if path.suffix not in (".html", ".htm") or path.is_dir():
         raise UserError(f"--out {path} should name an .html file.")
-    page = render([_view(folder, name) for folder, name in zip(folders, _names(folders), strict=True)])
+    page = render([_view(folder, name, measure) for folder, name in zip(folders, _names(folders), strict=True)])
     with files.atomic(path) as partial:
         partial.write_text(page, "utf-8", errors="replace")
     return path
@@ -55,7 +59,7 @@ def _names(runs: list[RunFolder]) -> list[str]:
     return [str(path.relative_to(os.path.commonpath([each.parent for each in paths]))) for path in paths]
 
 
-def _view(run: RunFolder, name: str) -> RunView:
+def _view(run: RunFolder, name: str, measure: bool) -> RunView:
     with blaming(f"Cannot read the run in {run.path}"):
         record, summary = run.record(), run.read_summary()
         settings = parse_settings(record["settings"] | {"out": run.path})
@@ -64,7 +68,7 @@ def _view(run: RunFolder, name: str) -> RunView:
         if summary and run.mask.exists():
             kept = read_mask(run.mask, units.architecture).mask
         curves, curvature = read_curves(run.tensorboard), _curvature(run, units)
-    shown = _showcase(run, settings) if summary else {}
+    shown = _showcase(run, settings) if summary and (measure or run.showcase.exists()) else {}
     return RunView(name, settings, units, summary, curves, kept, logits, curvature, shown)
 
 
@@ -106,7 +110,12 @@ def _showcase(run: RunFolder, settings: Settings) -> dict[str, Any]:
     if fingerprint(dense) != run.record()["fingerprints"]["model"]:
         return {"missing": "The dense model has other weights now."}
     device = torch.device("cuda" if torch.cuda.is_available() else "cpu")
-    measured = showcase(dense, open_model(str(run.model)), device)
+    try:
+        with blaming(f"No speeds or samples for {run.path}"):
+            measured = showcase(dense, open_model(str(run.model)), device)
+    except UserError as error:
+        say(str(error))
+        return {"missing": "The models could not be run."}
     if "missing" not in measured:
         with suppress(OSError):  # the run may be someone else's
             files.write_json(run.showcase, {"format_version": SHOWCASE_VERSION} | measured)

@@ -9,7 +9,7 @@ from typing import Any
 
 from dsprune import files
 from dsprune.cocurve.saved import basis
-from dsprune.config import Settings, write_settings_file
+from dsprune.config import Settings
 from dsprune.data import Corpus, Mixture, OwnText
 from dsprune.errors import UserError, blaming
 from dsprune.forking import PARENT
@@ -138,7 +138,6 @@ class RunFolder:
         files.remove(self.rehearsal().path)  # of a dry run that was killed
         record |= {"data": data_fingerprint, "settings": _binding(settings.flat()), "dense_config": dense_config}
         files.write_json(self.marker, record)
-        write_settings_file(self.config, settings.model_dump(mode="json"))
 
     def check_can_borrow(self, lender: "RunFolder", settings: Settings, data_fingerprint: str) -> None:
         """Refuse unless the lender's curvature is what this run would measure."""

@@ -58,11 +58,11 @@ class Training:
             "resumed_from_step": first_step if resumed else None,
         }
 
-    def prune_only(self, first_student: Callable[[], StudentState], held_out: Batch) -> dict[str, Any]:
-        """Stop where the cut would be, and return how the gates stand."""
+    def trial(self, first_student: Callable[[], StudentState], held_out: Batch, limit: int) -> tuple[int, bool]:
+        """The tokens until the gates arrive, or else the limit, and whether they did."""
         with self._looping(first_student, held_out) as (loop, student):
-            Schedule(loop, self._job.teacher, self._job.goal, {}).prune(student, self._resumed, warns=False)
-        return loop.progress.findings
+            arrived = Schedule(loop, self._job.teacher, self._job.goal, {}).arrives(student, self._resumed, limit)
+        return loop.progress.tokens, arrived
 
     @contextmanager
     def _looping(

@@ -1,3 +1,5 @@
+import re
+
 import pytest
 from transformers import Qwen2Config
 
@@ -65,3 +67,15 @@ def test_own_text_is_bounded_and_not_repeated_much(tokens):
 
 def test_the_settings_page_is_current():
     assert (launch.ROOT / "docs/settings.md").read_text() == settings_page.page()
+
+
+def test_links_in_the_docs_lead_somewhere():
+    def anchors(page):
+        headings = re.findall(r"^#+ (.*)", page.read_text(), re.MULTILINE)
+        return {re.sub(r"[^\w -]", "", heading.lower()).replace(" ", "-") for heading in headings}
+
+    for page in launch.ROOT / "README.md", *launch.ROOT.glob("docs/*.md"):
+        for path, anchor in re.findall(r"\]\((?!https?:)([^)#]*)#?([^)]*)\)", page.read_text()):
+            target = page.parent / path if path else page
+            assert target.exists(), (page.name, path)
+            assert not anchor or anchor in anchors(target), (page.name, path, anchor)

@@ -15,6 +15,7 @@ import torch
 from claims import edges, extrapolation, runs, scaling, tables, teacher
 
 from dsprune import UserError, data, files
+from dsprune.config import parse_settings
 from dsprune.models.folder import open_tokenizer
 
 CLAIMS = "scaling", "law", "edges"
@@ -50,6 +51,8 @@ def parse() -> argparse.Namespace:
 def prepare(options: argparse.Namespace, size: teacher.Size, device: torch.device) -> runs.Values:
     """The text, the teacher and the shards. Returns the settings that all runs share."""
     folder, model = options.folder, options.teacher or str(options.folder / "teacher")
+    changes = dict(each.partition("=")[::2] for each in options.set)
+    parse_settings(COMMON | {"model": model, "out": folder} | changes)
     given = {"text": str(options.text), "teacher": options.teacher, "set": options.set, "test": options.test_tokens}
     if (note := folder / "inputs.txt").exists() and note.read_text() != repr(given):
         sys.exit(f"{folder} holds results for {note.read_text()}. Name another --folder.")
@@ -62,7 +65,7 @@ def prepare(options: argparse.Namespace, size: teacher.Size, device: torch.devic
     if not (folder / "packed").exists():
         data.pack([str(folder / "train.jsonl")], open_tokenizer(model), folder / "packed")
     shared = {"model": model, "data": str(folder / "packed"), "seq_len": size.seq_len, "train.validation_tokens": 2**15}
-    return COMMON | shared | dict(each.split("=", 1) for each in options.set)
+    return COMMON | shared | changes
 
 
 def main() -> None:

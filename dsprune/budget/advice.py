@@ -6,7 +6,7 @@ from typing import Any
 import numpy as np
 
 from dsprune import files
-from dsprune.budget.law import Law, Trial, estimate
+from dsprune.budget.law import MOST_ERROR, Law, Trial, estimate
 from dsprune.budget.table import Trials
 from dsprune.console import short, table
 
@@ -33,7 +33,7 @@ def describe(advice: dict[str, Any]) -> str:
     if c_g := advice["c_g"]:
         rows["c_g"] = "{:.3g}, with a 90% interval from {:.3g} to {:.3g}".format(c_g, *advice["interval"])
         for each in advice["milestones"]:
-            if each["law"]:
+            if each["c_g"] and each["worst_error"] <= MOST_ERROR:
                 rows[f"passes {each['sparsity']:.1%}"] = f"after about {short(Law(**each['law']).tokens(c_g))} tokens"
     rows |= {name: advice[key] for name, key in (("plot", "plot"), ("run it", "command")) if key in advice}
     goal = f"{advice['sparsity']:.1%}" if advice["sparsity"] else "the sparsity"

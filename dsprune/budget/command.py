@@ -3,6 +3,7 @@
 import math
 import shlex
 from collections.abc import Mapping, Sequence
+from fractions import Fraction
 from pathlib import Path
 from typing import Any
 
@@ -12,12 +13,13 @@ from dsprune.budget.ladder import rounded
 from dsprune.budget.law import LEAST_TRIALS
 from dsprune.budget.table import MOST_TRIALS, Trials, read_table, write_table
 from dsprune.config import Settings, flag, flatten, parse_settings, write_settings_file
+from dsprune.console import say, short
 from dsprune.errors import UserError
 
 FORMAT_VERSION = 1
 TRIALS, TRIAL_SHARE = 5, 1 / 3
 # The planned run has room to arrive a quarter late, and recovers with what is left.
-RUN_TOKENS, LATEST_CUT = 4 / 3, 0.95
+RUN_TOKENS, LATEST_CUT = Fraction(4, 3), 0.95
 _REFUSED = "fork", "curvature", "digs.c_g", "digs.prune_share", "sft.tokens"
 
 
@@ -76,29 +78,34 @@ def _planned_run(given: Mapping[str, Any], tokens: int) -> Settings:
 
 
 def _from_trials(planned: Settings, tokens: int, limit: int, values: list[float], count: int) -> dict[str, Any]:
-    from dsprune.budget.trials import Trials
+    from dsprune.budget.trials import Trials, check_trials
     from dsprune.jobs import begin, opened, write_own_text
+    from dsprune.run_folder import RunFolder
 
+    out, config = Path(planned.out), Path(planned.out) / "config.yaml"
+    if out.exists() and not (out / "trials").is_dir() and (out.is_file() or any(out.iterdir())):
+        raise UserError(f"--out {out} exists and holds no trials. Name a new or empty folder.")
+    if (before := (RunFolder(out / "trials").begun_with() or {}).get("tokens", planned.tokens)) != planned.tokens:
+        raise UserError(
+            f"{out} holds trials for --tokens {int(before / RUN_TOKENS)}. For another budget name another --out, "
+            f"or give --table {out / 'trials.csv'}."
+        )
     # Milestones are read off the trials' curves, so they may change from one start to the next.
-    with opened(parse_settings(planned.given() | {"milestones": []})) as (job, run, world):
-        settings = parse_settings(job.settings.given() | {"milestones": planned.milestones})
-        if limit < (least := (settings.train.dense_steps + 2) * settings.batch_tokens):
-            raise UserError(
-                f"A trial of {limit:,} tokens ends before it has begun. Give --trial-tokens {least} or more."
-            )
+    with opened(parse_settings(planned.given() | {"milestones": [], "out": out / "trials"})) as (job, run, world):
+        check_trials(job, limit, planned.milestones)
+        say(f"Planning a run of {short(planned.tokens)} tokens, from {count} trials of up to {short(limit)} each.")
         begin(job, run, world)
-        world.on_main(run.config.unlink)
         write_own_text(job, world)
         trials = Trials(job, run, world, limit)
-        found = trials.by_sparsity(values or trials.climb_down(count), settings.milestones)
+        found = trials.by_sparsity(values or trials.climb_down(count), planned.milestones)
 
         def conclude() -> dict[str, Any]:
-            write_table(run.path / "trials.csv", found)
-            advice = _write(found, tokens, run.path)
+            write_table(out / "trials.csv", found)
+            advice = _write(found, tokens, out)
             if advice["supported"]:
-                chosen = parse_settings(settings.given() | {"digs.c_g": rounded(advice["c_g"])})
-                write_settings_file(run.config, chosen.model_dump(mode="json", exclude={"out"}))
-                advice["command"] = f"dsprune prune --config {shlex.quote(str(run.config))} --out RUN"
+                chosen = job.settings.given() | {"digs.c_g": rounded(advice["c_g"]), "milestones": planned.milestones}
+                write_settings_file(config, parse_settings(chosen).model_dump(mode="json", exclude={"out"}))
+                advice["command"] = f"dsprune prune --config {shlex.quote(str(config))} --out RUN"
             return advice
 
         return world.on_main(conclude)

@@ -40,7 +40,7 @@ def _below(done: Sequence[Trial], stalled: Sequence[float], count: int, limit: f
 
 
 def _above_or_between(done: Sequence[Trial]) -> float:
-    if len(done) < 3 and done[-1].tokens < _WIDE_ENOUGH * done[0].tokens:
+    if len(done) < 4 and done[-1].tokens < _WIDE_ENOUGH * done[0].tokens:
         return done[0].c_g * LONGEST_STRIDE
     shorter, longer = max(itertools.pairwise(done), key=lambda pair: pair[1].tokens / pair[0].tokens)
     return math.sqrt(shorter.c_g * longer.c_g)

@@ -7,12 +7,14 @@ from functools import partial
 from typing import Any
 
 import numpy as np
+import torch
 
 from dsprune import files
 from dsprune.budget.ladder import LONGEST_STRIDE, next_c_g, rounded
 from dsprune.budget.law import Trial
 from dsprune.config import parse_settings
 from dsprune.console import say, short
+from dsprune.digs.shaping import Shaping
 from dsprune.errors import UserError, blaming
 from dsprune.jobs import first_student
 from dsprune.parallel.world import World
@@ -24,6 +26,16 @@ from dsprune.training import Training
 FORMAT_VERSION = 1
 UNBOUNDED = 1e4  # a c_g so large that the gates close at their top speed
 _SLOWED, _MOST_SKIPPED = 1.3, 8
+
+
+def check_trials(job: Job, limit: int, milestones: Sequence[float]) -> None:
+    settings, units = job.settings, job.goal.units(job.student.architecture)
+    if limit < (least := (settings.train.dense_steps + 2) * settings.batch_tokens):
+        raise UserError(f"A trial of {limit:,} tokens ends before it has begun. Give --trial-tokens {least} or more.")
+    if not Shaping(units, job.goal, torch.full([units.count], settings.digs.initial_logit)).has_free_units:
+        raise UserError("This goal is met on a schedule, by layers, width or heads alone, so c_g makes no difference.")
+    if min(milestones, default=1) <= settings.sparsity_before_training:
+        raise UserError(f"--milestones must be above the {settings.sparsity_before_training:g} that CoCurve cuts.")
 
 
 @dataclass(frozen=True)
@@ -63,31 +75,35 @@ class Trials:
         return Trial(c_g, min(passed, default=outcome["tokens"]), bool(passed) or outcome["reached"])
 
     def _outcome(self, c_g: float) -> dict[str, Any]:
-        folder = self.run.inner(f"trials/{c_g:g}-{self.limit}")
-        if not self.world.on_main(folder.summary.exists):
+        folder = self.run.inner(f"{c_g:g}")
+        if not self.world.on_main(partial(_has_ended, folder, self.limit)):
             self._prune(c_g, folder)
         return self.world.on_main(partial(_read, folder))
 
     def _prune(self, c_g: float, folder: RunFolder) -> None:
         job, world, settings = self.job, self.world, self.job.settings
         say("A trial at top speed, for the scale of c_g" if c_g == UNBOUNDED else f"A trial with c_g = {c_g:g}")
-        changes = {"digs.c_g": c_g, "digs.prune_share": self.limit / settings.tokens}
-        training = Training(replace(job, settings=parse_settings(settings.given() | changes)), folder, world)
+        training = Training(replace(job, settings=parse_settings(settings.given() | {"digs.c_g": c_g})), folder, world)
         with world.agreeing():
             held_out = job.text.held_out(settings.train.validation_tokens)
-        findings = training.prune_only(partial(first_student, job, self.run, world), held_out)
-        world.on_main(partial(_finish, folder, findings))
+        ending = training.trial(partial(first_student, job, self.run, world), held_out, self.limit)
+        world.on_main(partial(_finish, folder, *ending))
 
 
-def _finish(folder: RunFolder, findings: dict[str, Any]) -> None:
+def _has_ended(folder: RunFolder, limit: int) -> bool:
+    """One that was stopped at a lower limit has not."""
+    return folder.summary.exists() and ((outcome := _read(folder))["reached"] or outcome["tokens"] >= limit)
+
+
+def _finish(folder: RunFolder, total: int, reached: bool) -> None:
     curves = read_curves(folder.tensorboard)
     sparsity, spent = curves["gates/sparsity"], curves["train/tokens"]
     is_record = np.diff(np.maximum.accumulate(sparsity.values), prepend=-1) > 0
     tokens = np.interp(sparsity.steps[is_record], *spent)
     outcome = {
         "format_version": FORMAT_VERSION,
-        "tokens": findings["cut_tokens"],
-        "reached": not findings["stalled"],
+        "tokens": total,
+        "reached": reached,
         "noise": np.median(curves["gates/distill_grad_noise"].values),
         "records": list(zip(sparsity.values[is_record], map(round, tokens), strict=True)),
     }

@@ -32,18 +32,32 @@ class Schedule:
 
     def run(self, student: StudentState, checkpoint: Checkpoint | None) -> StudentState:
         """Carry on from the checkpoint, if there is one, and return the sliced student."""
-        loop, last = self.loop, self.prune(student, checkpoint)
-        if warning := loop.progress.findings["warning"]:
-            say(warning)
+        loop = self.loop
+        last = checkpoint if checkpoint and loop.progress.stage == "cut" else self._prune(student, checkpoint)
         self._export_milestones(last, self._missing_milestones(up_to=1))
         with loop.timed():
             return last.student.sliced(*loop.world.on_main(lambda: cut(last, self.goal)))
 
-    def prune(self, start: StudentState, resumed: Checkpoint | None, warns: bool = True) -> Checkpoint:
-        """Up to the checkpoint from which the cut is made."""
+    def arrives(self, start: StudentState, resumed: Checkpoint | None, within: int) -> bool:
+        """The beginning of the run alone: until the gates reach the target, or that many tokens are spent."""
+        learner, trainer = self._learn(start, resumed, within)
+        trainer.close()
+        return learner.has_arrived
+
+    def _prune(self, start: StudentState, resumed: Checkpoint | None) -> Checkpoint:
+        loop, (learner, trainer) = self.loop, self._learn(start, resumed)
+        self._note_cut(learner)
+        loop.progress.enter("cut")
+        with loop.timed():
+            learner.prepare_cut(loop.settings.sparsity, partial(loop.recent_kl, trainer))
+            checkpoint = loop.save(trainer, learner, keep_as="prune-end")
+            trainer.close()
+        return checkpoint
+
+    def _learn(
+        self, start: StudentState, resumed: Checkpoint | None, within: int | None = None
+    ) -> tuple[GateLearner, Trainer]:
         loop, settings, progress = self.loop, self.loop.settings, self.loop.progress
-        if resumed and progress.stage == "cut":
-            return resumed
         deadline = settings.digs.prune_share * settings.distill_tokens
         trainer = Trainer(loop.world, settings, start, self.teacher, deadline)
         if progress.stage == "dense":
@@ -56,8 +70,8 @@ class Schedule:
         stage_tokens = max(deadline - progress.stage_start_tokens, tokens_per_step)
         steps, saved = round(stage_tokens / tokens_per_step), resumed if resumed and resumed.state["method"] else None
         learner = GateLearner(trainer, settings, self.goal, stage_tokens, steps, saved)
-        fixed = settings.digs.c_g is not None
-        while progress.tokens < deadline and not (fixed and learner.has_arrived):
+        fixed, warns = settings.digs.c_g is not None, not within
+        while progress.tokens < (within or deadline) and not (fixed and learner.has_arrived):
             if passed := self._missing_milestones(up_to=learner.standing.reached):
                 learner.prepare_cut(max(passed), partial(loop.recent_kl, trainer))
                 self._export_milestones(loop.save(trainer, learner, keep_as="milestone"), passed)
@@ -77,13 +91,7 @@ class Schedule:
             if fixed and half_gone and warns and learner.running.infeasible_share > STALLING:
                 say(f"Pruning is stalling. {self._stall_cause(learner)}")
                 warns = False
-        self._note_cut(learner, fixed)
-        progress.enter("cut")
-        with loop.timed():
-            learner.prepare_cut(settings.sparsity, partial(loop.recent_kl, trainer))
-            checkpoint = loop.save(trainer, learner, keep_as="prune-end")
-            trainer.close()
-        return checkpoint
+        return learner, trainer
 
     def _to_keep(self, learner: GateLearner, trainer: Trainer, steps_left: float) -> Tensor | None:
         """Never less than the next milestone needs."""
@@ -105,8 +113,8 @@ class Schedule:
 
         self.loop.world.on_main(export, slow=True)
 
-    def _note_cut(self, learner: GateLearner, fixed: bool) -> None:
-        settings, progress = self.loop.settings, self.loop.progress
+    def _note_cut(self, learner: GateLearner) -> None:
+        settings, progress, fixed = self.loop.settings, self.loop.progress, self.loop.settings.digs.c_g is not None
         learner.standing = learner.present()
         # A paced run nears its target from below, and leaves the last few units to the cut.
         stalled = learner.standing.sparsity < settings.sparsity - TOLERANCE if fixed else learner.share_done < 0.7
@@ -118,6 +126,8 @@ class Schedule:
                 f"The target was reached with {learner.standing.undecided:.0%} of the gates undecided, so the cut "
                 "costs quality. Lower digs.c_g, or leave it unset."
             )
+        if warning:
+            say(warning)
         progress.findings |= {
             "cut_step": progress.step,
             "cut_tokens": progress.tokens,

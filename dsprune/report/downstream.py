@@ -7,8 +7,6 @@ from typing import Any
 
 from dsprune.errors import UserError, blaming
 
-BATCH_SIZE = 8
-
 
 class Tasks:
     def __init__(self, names: Sequence[str], folder: str | Path | None, limit: int | None, shots: int | None) -> None:
@@ -26,14 +24,15 @@ class Tasks:
         with blaming(f"lm-eval cannot load the data of --tasks {','.join(names)}"):
             self._manager.load(self._names)
 
-    def scores(self, model: Any, tokenizer: Any) -> dict[str, dict[str, float]]:
+    @blaming("lm-eval failed")
+    def scores(self, model: Any, tokenizer: Any, batch_size: int) -> dict[str, dict[str, float]]:
         """By task and metric, standard errors included."""
         from lm_eval import simple_evaluate
         from lm_eval.models.huggingface import HFLM
 
         length = model.config.get_text_config().max_position_embeddings
         results = simple_evaluate(
-            HFLM(model, backend="causal", tokenizer=tokenizer, batch_size=BATCH_SIZE, max_length=length),
+            HFLM(model, backend="causal", tokenizer=tokenizer, batch_size=batch_size, max_length=length),
             tasks=self._names,
             num_fewshot=self._shots,
             limit=self._limit,

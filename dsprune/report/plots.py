@@ -50,7 +50,11 @@ def kept_by_layer(runs: Sequence[RunView]) -> Iterator[Plot]:
 
 def curves(runs: Sequence[RunView]) -> Iterator[Plot]:
     for name, (caption, scale) in _CURVES.items():
-        shown = [(colour, run) for colour, run in zip(charts.colours(), runs, strict=False) if name in run.curves]
+        shown = [
+            (colour, run)
+            for colour, run in zip(charts.colours(), runs, strict=False)
+            if {name, "train/tokens"} <= run.curves.keys()
+        ]
         if not shown:
             continue
         figure, axes = charts.figure("tokens", "")

@@ -7,7 +7,7 @@ import torch
 
 from dsprune.models.folder import is_instruct, open_tokenizer
 from dsprune.models.source import ModelSource
-from dsprune.parallel.hardware import fast_dtype, memory_bytes
+from dsprune.parallel.hardware import fast_dtype, memory_bytes, spare_bytes
 from dsprune.report.speed import load_for_serving, serving_speeds
 
 NEW_TOKENS = 40
@@ -24,7 +24,7 @@ _REQUESTS = (
 def showcase(dense: ModelSource, pruned: ModelSource, device: torch.device) -> dict[str, Any]:
     dtype = fast_dtype(device)
     size = (dense.architecture.parameters + pruned.architecture.parameters) * getattr(torch, dtype).itemsize
-    if size > 0.6 * memory_bytes(device, 1):
+    if size > (spare_bytes(device) if device.type == "cuda" else 0.6 * memory_bytes(device, 1)):
         return {"missing": "The two models do not fit on one device together."}
     tokenizer = open_tokenizer(str(pruned.folder))
     chats = is_instruct(pruned, tokenizer)

@@ -43,7 +43,7 @@ def test_stopped_trials_resume_to_the_same_answer(planned, job, tmp_path, monkey
     folder, advice = planned
     shutil.copytree(folder, copy := tmp_path / "copy")
     last = advice["trials"][-1]
-    shutil.rmtree(next(copy.glob(f"trials/{last['c_g']:g}-*")))
+    shutil.rmtree(copy / f"trials/{last['c_g']:g}")
     step, steps = Loop.step, []
 
     def stopping(loop, *args):
@@ -60,6 +60,28 @@ def test_stopped_trials_resume_to_the_same_answer(planned, job, tmp_path, monkey
     assert (again["trials"], again["c_g"]) == (advice["trials"], advice["c_g"])
     assert [each["sparsity"] for each in again["milestones"]] == [0.1, 0.4]
     assert not list(copy.glob("trials/*/checkpoints"))
+
+
+@pytest.mark.parametrize(
+    ("changes", "cause"),
+    [
+        ({"sparsity": None, "layers": 2, "milestones": []}, "c_g makes no difference"),
+        ({"method": "cocurve+digs"}, "must be above the 0.6"),
+        ({"trial_tokens": 256}, "ends before it has begun"),
+    ],
+)
+def test_trials_that_could_show_nothing_are_refused(job, changes, cause, tmp_path):
+    with pytest.raises(dsprune.UserError, match=cause):
+        dsprune.fit_budget(out=tmp_path, **job | changes)
+    assert not any(tmp_path.iterdir())
+
+
+def test_other_folders_and_budgets_are_refused(planned, job, tmp_path):
+    (tmp_path / "config.yaml").write_text("mine")
+    with pytest.raises(dsprune.UserError, match="holds no trials"):
+        dsprune.fit_budget(out=tmp_path, **job)
+    with pytest.raises(dsprune.UserError, match=f"holds trials for --tokens {job['tokens']}"):
+        dsprune.fit_budget(out=planned[0], **job | {"tokens": "1M"})
 
 
 def test_two_ranks_run_given_values_and_report_those_that_stall(planned, job, tmp_path):

@@ -77,7 +77,7 @@ def test_the_samples_are_what_transformers_writes(runs, trained, monkeypatch, tm
 
 
 def test_the_layers_are_drawn_as_the_model_has_them(runs):
-    drawn = next(plots.kept_by_layer([_view(RunFolder(runs / "healthy"), "")])).figure.axes[0].patches[0]
+    drawn = next(plots.kept_by_layer([_view(RunFolder(runs / "healthy"), "", False)])).figure.axes[0].patches[0]
     widths = [layer.mlp.up_proj.out_features for layer in load(runs / "healthy/model").model.layers]
     assert 88 * drawn.get_data().values == pytest.approx(widths)
 
@@ -106,6 +106,14 @@ def test_a_run_in_progress_is_shown_and_its_page_is_replaced_at_the_end(runs, tm
     assert "It stalled" in Page(copy / "report.html").text
     curves = {name: dict(zip(*curve, strict=True)) for name, curve in read_curves(copy / "tensorboard").items()}
     assert curves == scalars(copy)
+
+
+def test_a_run_that_has_only_been_validated_is_shown(runs, tmp_path):
+    rewind(runs / "healthy", copy := tmp_path / "copy", 0)
+    monitor = Monitor(copy / "tensorboard", -1, 0, 1, active=True)
+    monitor.record(0, {"held_out/kl": 0.5})
+    monitor.close()
+    assert "no training steps so far" in Page(dsprune.write_report(copy)).text
 
 
 def test_a_record_that_is_cut_off_ends_the_curves(runs, tmp_path):

@@ -4,6 +4,7 @@ from claims.runs import Bench, Values
 from dsprune.models.folder import open_architecture
 
 SPARSITIES = 20, 30, 40, 50
+CURVATURE_TOKENS = 2**15  # an eighth of the paper's
 
 
 def measure(bench: Bench, seeds: int, route: str) -> dict[str, list[dict[int, float]]]:
@@ -11,6 +12,7 @@ def measure(bench: Bench, seeds: int, route: str) -> dict[str, list[dict[int, fl
     # The paper protects two layers at each end, which a shallow teacher does not have to spare.
     protected = min(2, len(open_architecture(bench.common["model"]).layers) // 8)
     published = {"published.route": route, "published.protected_layers": protected}
+    published["cocurve.curvature_tokens"] = bench.common.get("cocurve.curvature_tokens", CURVATURE_TOKENS)
     ways: dict[str, Values] = {
         "Default protocol, edges": {},
         "Default protocol, diagonal": {"cocurve.edges": False},

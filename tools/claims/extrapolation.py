@@ -21,6 +21,6 @@ def _foretell_and_run(settings: Values, out: Path) -> Values:
     advice = dsprune.fit_budget(table=out / "budget" / "trials.csv", tokens=LONGER * longest)
     if not advice["c_g"]:
         return advice
-    planned = RunFolder(out / "budget").begun_with() | {"digs.c_g": advice["c_g"]}
+    planned = RunFolder(out / "budget" / "trials").begun_with() | {"digs.c_g": advice["c_g"]}
     summary = dsprune.prune(out=out / "run", **settings | planned)
     return advice | {"taken": summary["cut_tokens"], "stalled": summary["stalled"]}

@@ -62,8 +62,9 @@ def _name_of(job: Mapping[str, Any]) -> str:
 
 
 def _start(numbers: Any) -> None:
-    if torch.cuda.device_count():
-        os.environ["CUDA_VISIBLE_DEVICES"] = str(numbers.get() % torch.cuda.device_count())
+    if count := torch.cuda.device_count():
+        visible = os.environ.get("CUDA_VISIBLE_DEVICES", ",".join(map(str, range(count)))).split(",")
+        os.environ["CUDA_VISIBLE_DEVICES"] = visible[numbers.get() % count]
     import dsprune.training  # noqa: F401
 
     gc.freeze()  # a run collects garbage several times, and the libraries' objects would be most of that work
