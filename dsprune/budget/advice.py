@@ -56,7 +56,7 @@ def plot(advice: dict[str, Any], path: Path) -> None:
         if fit["c_g"]:
             ends = [*c_g, advice["c_g"] or fit["c_g"]]
             values = np.geomspace(min(ends), max(ends))
-            axes.plot(values, Law(**fit["law"]).tokens(values), color=colour, linewidth=1)
+            axes.plot(values, list(map(Law(**fit["law"]).tokens, values)), color=colour, linewidth=1)
     axes.axhline(advice["tokens"], color="grey", linestyle=":", label="budget")
     if advice["c_g"]:
         axes.plot(advice["interval"], [advice["tokens"]] * 2, "|-", color="black", label="90% interval")

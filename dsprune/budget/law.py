@@ -26,7 +26,7 @@ class Law(NamedTuple):
     m: float
     b: float
 
-    def tokens(self, c_g: float | np.ndarray) -> float | np.ndarray:
+    def tokens(self, c_g: float) -> float:
         return self.a * c_g**-self.m + self.b
 
     def c_g(self, tokens: float) -> float:

@@ -65,7 +65,7 @@ def _parsed(cells: Mapping[str, str], delimiter: str) -> tuple[float | None, Tri
         elif not _THOUSANDS.match(text):
             text = text.replace(",", ".")
         try:
-            value = float(parse_count(text) if text[-1:].isalpha() else text.removesuffix("%"))
+            value = float(parse_count(text) if name == "tokens" and text[-1:].isalpha() else text.removesuffix("%"))
         except ValueError:
             value = math.nan
         if not 0 < (value := value / 100 if text.endswith("%") else value) < below:

@@ -31,7 +31,7 @@ class Monitor:
         if self._writer:
             # One record a step: each costs a checksum in Python, which shows beside a small model's step.
             scalars = [Summary.Value(tag=name, simple_value=value) for name, value in values.items()]
-            self._writer.file_writer.add_summary(Summary(value=scalars), step)  # type: ignore[union-attr]
+            self._writer.file_writer.add_summary(Summary(value=scalars), step)  # type: ignore[attr-defined]
 
     def advance(self, stage: str, tokens: int, values: Mapping[str, float]) -> None:
         self._bar.set_description(stage, refresh=False)

@@ -58,8 +58,8 @@ def _figures(run: RunView) -> dict[str, str]:
         rows["Speed"] = f"Not measured. {showcase['missing']}"
     elif showcase:
         for phase in "prefill", "decode":
-            speeds = (showcase[role][f"{phase}_tokens_per_second"] for role in ("dense", "pruned"))
-            rows[f"{phase.title()} tokens/s"] = _change(*speeds, show="{:,.0f}".format)
+            dense, pruned = (showcase[role][f"{phase}_tokens_per_second"] for role in ("dense", "pruned"))
+            rows[f"{phase.title()} tokens/s"] = _change(dense, pruned, "{:,.0f}".format)
         rows["Timed on"] = "{device}, {dtype}, one sequence".format(**showcase)
     return rows | {"Tokens": f"{short(summary['tokens'])} trained, {short(summary['calibration_tokens'])} calibrated"}
 

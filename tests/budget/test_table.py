@@ -33,6 +33,7 @@ def test_the_command_inverts_the_law_and_draws_it(tmp_path, capsys):
         "\ufeffOur trials\r\n\r\nNote, Tokens, C_G\r\nfirst, 1.06M, 1.2E-02\r\n,,\r\n",
         'c_g,tokens,reached\n0.012,"1,060,000",TRUE\n',
         "c_g;tokens\n0,012;1,06M\n",
+        "c_g,tokens\n0.012,1.06E+06\n",
         "c_g\ttokens\n.012\t1 060 000\n",
     ],
 )
@@ -48,6 +49,7 @@ def test_tables_as_people_save_them(text, tmp_path):
         ("c_g,tokens\n0.1,1.06\n", "line 2: tokens cannot be 1.06. Write the whole count"),
         ("c_g;tokens\n0,1;12,460\n", "line 2: tokens cannot be '12,460'"),
         ("c_g,tokens\n0.1,5000\n-1,5000\n", "line 3: c_g cannot be '-1'"),
+        ("c_g,tokens\n0.1m,5000\n", "c_g cannot be '0.1m'"),
         ("c_g,tokens\nnan,5000\n", "c_g cannot be 'nan'"),
         ("c_g,tokens\n0.1\n", "tokens cannot be ''"),
         ("c_g,tokens\n0.1,5,000\n", "more cells"),
