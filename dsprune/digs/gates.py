@@ -10,6 +10,7 @@ TEMPERATURE = 2 / 3
 LOW, HIGH = -0.1, 1.1
 _ZERO_SHIFT = TEMPERATURE * math.log(-LOW / HIGH)
 UNDECIDED_WITHIN = -_ZERO_SHIFT
+MANY_UNDECIDED = 0.5  # a share of the gates at which the cut costs quality
 
 
 def sample(logits: Tensor, noise: Tensor) -> Tensor:

@@ -10,6 +10,7 @@ from torch import Tensor
 # Both ε are relative, since ‖g_p‖ shrinks with the number of gates and as they saturate.
 DENOMINATOR_EPS = 1e-12  # of ‖g_p‖²
 SATURATION_EPS = 1e-3  # of the first ‖g_p‖
+STALLING = 0.9  # a share of infeasible steps at which pruning all but stops
 
 
 class Geometry(NamedTuple):

@@ -8,7 +8,9 @@ from torch import Tensor
 
 from dsprune.console import say
 from dsprune.digs.cutting import cut
+from dsprune.digs.gates import MANY_UNDECIDED
 from dsprune.digs.learner import GateLearner
+from dsprune.digs.multiplier import STALLING
 from dsprune.distill.checkpoint import Checkpoint, StudentState
 from dsprune.distill.loop import Loop
 from dsprune.distill.trainer import Trainer
@@ -19,8 +21,6 @@ from dsprune.units.selector import TOLERANCE
 from dsprune.units.slicing import slice_model
 
 _LOOKS_FOR_CLOSED = 50  # times in the stage
-MANY_UNDECIDED = 0.5
-STALLING = 0.9  # share of the recent steps that were paused
 
 
 @dataclass

@@ -14,7 +14,9 @@ class Tasks:
         try:
             from lm_eval.tasks import TaskManager
         except ImportError as error:
-            raise UserError("--tasks needs lm-eval: pip install 'dsprune[eval]', or `tools/setup.sh eval`.") from error
+            raise UserError(
+                "--tasks needs lm-eval: install the extra `eval`, or run pip install 'lm-eval[hf]'."
+            ) from error
         if folder and not Path(folder).is_dir():
             raise UserError(f"--include-path {folder} is not a folder.")
         self._names, self._limit, self._shots = list(names), limit, shots

@@ -3,7 +3,8 @@
 from typing import Literal, NamedTuple
 
 from dsprune.console import short
-from dsprune.digs.schedule import MANY_UNDECIDED, STALLING
+from dsprune.digs.gates import MANY_UNDECIDED
+from dsprune.digs.multiplier import STALLING
 from dsprune.report.view import RunView
 
 _RECENT_STEPS = 50

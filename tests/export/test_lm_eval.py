@@ -104,5 +104,5 @@ def test_eval_hands_both_models_over_without_running_their_code(folder, monkeypa
 
 def test_without_lm_eval_the_extra_is_named(folder, monkeypatch):
     monkeypatch.setitem(sys.modules, "lm_eval.tasks", None)
-    with pytest.raises(dsprune.UserError, match=r"dsprune\[eval\]"):
+    with pytest.raises(dsprune.UserError, match="the extra `eval`"):
         dsprune.evaluate(folder / "model", dense=folder / "dense", data=folder / "text.jsonl", tasks="arc_easy")
