@@ -189,7 +189,8 @@ def _with_gates(settings: Settings, steps: int, scale: float, other_teacher: boo
             f"which needs {MIN_PRUNING_STEPS}."
         )
     if settings.method == "l0-dual":
-        settings = settings.with_defaults({"l0.lr": 0.1, "l0.ramp": 0.6})
+        lr = _rounded(_clamp((pruning_steps / 600) ** 1.5, 0.1, 3))
+        settings = settings.with_defaults({"l0.lr": lr, "l0.ramp": 0.6})
     return settings.with_defaults({"digs.gate_lr": gate_lr(pruning_steps)})
 
 
