@@ -13,6 +13,7 @@ JOB = {
     "seq_len": 96,
     "batch_tokens": 192,
     "dtype": "float32",
+    "digs": {"gate_lr": 1.05},
     "cocurve": {"cut_share": 0.4, "step": 1, "curvature_tokens": 400, "refit_tokens": 1300, "batch_tokens": 96},
     "train": {"eps": 1e-6, "cross_entropy": 0.2, "freeze_embeddings": False, "validation_tokens": 192},
 }

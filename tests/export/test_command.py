@@ -15,7 +15,7 @@ from dsprune.cli import main
 from dsprune.errors import UserError
 from dsprune.export import hf
 from tests import launch, tiny
-from tests.runs.reading import block_weights, held_out_kl, load, rewind, scalars
+from tests.runs.reading import block_weights, kl, load, rewind, scalars, text_of
 
 IDS = torch.arange(10, 50)[None]
 JOB = {"method": "digs", "sparsity": 0.5, "tokens": 60 * 256, "batch_tokens": 256, "seq_len": 64, "own_text": 0}
@@ -97,7 +97,8 @@ def test_checkpoints_give_the_models_that_the_run_had(run, trained, tmp_path):
     torch.testing.assert_close(weights(tmp_path / "milestone"), weights(run / "milestones/20"), atol=0, rtol=0)
     dsprune.export_model(checkpoint(run, "prune-end"), tmp_path / "cut")
     reported = json.loads((run / "summary.json").read_text())["kl_after_cut"]
-    assert held_out_kl(load(tmp_path / "cut"), trained, run) == pytest.approx(reported, rel=0.2)
+    rows = text_of(run).held_out(512).input_ids
+    assert kl(load(tmp_path / "cut"), load(trained), rows) == pytest.approx(reported, rel=0.02)
 
 
 def test_an_unfinished_run_is_cut_at_its_newest_intact_gates(run, trained, tmp_path):

@@ -33,7 +33,9 @@ def by_lm_eval(model, data):
     command += ["--include_path", TASKS, "--tasks", "local_text,local_choice"]
     command += ["--log_samples", "--output_path", "scores"]
     offline = {"HF_HUB_OFFLINE": "1", "HF_DATASETS_CACHE": str(data / "cache")}
-    subprocess.run(command, cwd=data, env=os.environ | offline, check=True)
+    # Earlier runs in this process leave these set, and lm-eval would look for other ranks.
+    alone = {key: value for key, value in os.environ.items() if key not in ("RANK", "LOCAL_RANK", "WORLD_SIZE")}
+    subprocess.run(command, cwd=data, env=alone | offline, check=True)
     results = json.loads(next(data.glob("scores/*/results_*.json")).read_text())["results"]
     samples = sorted(read(next(data.glob("scores/*/samples_local_choice_*.jsonl"))), key=lambda each: each["doc_id"])
     choices = [[float(score) for score, _ in sample["filtered_resps"]] for sample in samples]

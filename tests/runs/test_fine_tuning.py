@@ -109,7 +109,7 @@ def test_a_share_of_cross_entropy_is_in_the_loss_and_a_fork_adds_fine_tuning(tra
         ({"sft": {"lr": 1e-5}}, "sft.lr needs sft.tokens"),
         ({"data": [], "own_text": None}, "needs --data"),
         ({"seq_len": 16}, "Raise --seq-len"),
-        ({"sft": {"tokens": 12_000}}, "DIGS trains"),
+        ({"sft": {"tokens": 12_000}}, "digs trains"),
     ],
 )
 def test_settings_that_cannot_work_are_refused(job, tmp_path, changes, words):

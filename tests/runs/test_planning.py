@@ -27,7 +27,8 @@ def llama_70b(tmp_path_factory):
 
 
 def test_the_plan_follows_the_textbook_sums(llama_70b):
-    result, count = dsprune.plan(llama_70b, ranks=512, tp=8, runtime={"recompute": False}, **LARGE), 70_553_706_496
+    given = LARGE | {"runtime.recompute": False, "digs.prune_share": 0.85}
+    result, count = dsprune.plan(llama_70b, ranks=512, tp=8, **given), 70_553_706_496
     assert result["dense_parameters"] == count
     assert result["memory_bytes"]["weights"] == pytest.approx(2 * 2 * count / 512)
     assert result["memory_bytes"]["optimizer"] == pytest.approx(16 * count / 512)
