@@ -10,7 +10,7 @@ from contextlib import contextmanager, suppress
 from pathlib import Path
 from typing import Any
 
-from dsprune.errors import UserError
+from dsprune.errors import UserError, blaming
 
 
 def partial_path(path: Path) -> Path:
@@ -104,3 +104,12 @@ def atomic(path: Path) -> Iterator[Path]:
 def write_json(path: Path, value: dict[str, Any]) -> None:
     with atomic(path) as partial:
         partial.write_text(json.dumps(value, indent=1))
+
+
+def read_json(path: Path, newest_version: int, remedy: str) -> dict[str, Any]:
+    """A file of ours that states its `format_version`. `remedy` tells the user what to do if it is damaged."""
+    with blaming(f"Cannot read {path}. {remedy}"):
+        value = json.loads(path.read_bytes())
+        if value["format_version"] > newest_version:
+            raise UserError(f"{path} was written by a newer dsprune. Upgrade to use it.")
+    return value

@@ -105,7 +105,7 @@ def _with_cocurve(settings: Settings, student: Architecture, widest: int, room: 
             "cocurve.edges": True,
             "cocurve.curvature_tokens": tokens // 4,
             "cocurve.refit_tokens": tokens,
-            "cocurve.refit_lr": _rounded(0.36 / math.sqrt(student.hidden_size)),
+            "cocurve.refit_lr": rounded(0.36 / math.sqrt(student.hidden_size)),
         }
     )
 
@@ -113,7 +113,7 @@ def _with_cocurve(settings: Settings, student: Architecture, widest: int, room: 
 def _with_own_text(settings: Settings, writes_quickly: bool) -> Settings:
     calibration = max(settings.cocurve.refit_tokens or 0, settings.cocurve.curvature_tokens or 0)
     usual = writes_quickly * min(OWN_TEXT_SHARE, OWN_TEXT_EPOCHS * MOST_OWN_TOKENS / max(settings.tokens, 1))
-    settings = settings.with_defaults({"own_text": _rounded(usual) if settings.data else 1})
+    settings = settings.with_defaults({"own_text": rounded(usual) if settings.data else 1})
     if (settings.own_text == 1) == bool(settings.data):
         cause = "would leave --data unused" if settings.data else "needs --data for the other rows"
         raise UserError(f"--own-text {settings.own_text:g} {cause}.")
@@ -153,8 +153,8 @@ def with_schedule(settings: Settings, student: Architecture, tokens_per_step: fl
     gentleness = 0.3 + 0.7 * scale if settings.uses_cocurve else 1
     settings = settings.with_defaults(
         {
-            "train.lr": _rounded(gentleness * min(1e-4 * 2048 / student.hidden_size, 2e-3)),
-            "train.betas": [_rounded(0.8 + 0.1 * scale), 0.95],
+            "train.lr": rounded(gentleness * min(1e-4 * 2048 / student.hidden_size, 2e-3)),
+            "train.betas": [rounded(0.8 + 0.1 * scale), 0.95],
             "train.warmup_steps": _clamp(steps // 25, 1, 1000),
             "runtime.validate_every": max(
                 math.ceil(12 * settings.train.validation_tokens / tokens_per_step), steps // 100
@@ -164,7 +164,7 @@ def with_schedule(settings: Settings, student: Architecture, tokens_per_step: fl
     if settings.sft.tokens:
         if settings.sft.tokens < settings.batch_tokens:
             raise UserError(f"sft.tokens cannot be {settings.sft.tokens}: a step has up to {settings.batch_tokens}.")
-        settings = settings.with_defaults({"sft.lr": _rounded(settings.train.lr / 4)})
+        settings = settings.with_defaults({"sft.lr": rounded(settings.train.lr / 4)})
     steps = int(settings.distill_tokens / tokens_per_step)
     return _with_gates(settings, steps, scale, other_teacher) if settings.uses_gates else settings
 
@@ -174,14 +174,14 @@ def _with_gates(settings: Settings, steps: int, scale: float, other_teacher: boo
         {
             "train.dense_steps": min(steps // 10, 1000) if other_teacher else 0,
             "digs.shrink": True,
-            "digs.noise": _rounded(0.3 + 0.7 * scale),
-            "digs.initial_logit": _rounded(3 + 2 * scale),
+            "digs.noise": rounded(0.3 + 0.7 * scale),
+            "digs.initial_logit": rounded(3 + 2 * scale),
         }
     )
     dense_share = min(settings.train.dense_steps / max(steps, 1), 0.9)
     # Under a fixed c_g it is only a limit. Otherwise long runs gain more from recovery than from slower pruning.
     share = dense_share + (1 - dense_share) * (0.5 + (0.35 if settings.digs.c_g else -0.2) * scale)
-    settings = settings.with_defaults({"digs.prune_share": _rounded(share)})
+    settings = settings.with_defaults({"digs.prune_share": rounded(share)})
     pruning_steps = int(settings.digs.prune_share * steps) - settings.train.dense_steps
     if pruning_steps < MIN_PRUNING_STEPS:
         raise UserError(
@@ -189,7 +189,7 @@ def _with_gates(settings: Settings, steps: int, scale: float, other_teacher: boo
             f"which needs {MIN_PRUNING_STEPS}."
         )
     if settings.method == "l0-dual":
-        lr = _rounded(_clamp((pruning_steps / 600) ** 1.5, 0.1, 3))
+        lr = rounded(_clamp((pruning_steps / 600) ** 1.5, 0.1, 3))
         settings = settings.with_defaults({"l0.lr": lr, "l0.ramp": 0.6})
     return settings.with_defaults({"digs.gate_lr": gate_lr(pruning_steps)})
 
@@ -204,7 +204,7 @@ def share_with_gates(settings: Settings, outset: Outset | None) -> float:
 
 def gate_lr(pruning_steps: int) -> float:
     """A power law from 0.3 at 60 steps down to the published 0.01 at 100,000."""
-    return _rounded(max(0.3 * (60 / pruning_steps) ** 0.46, 0.01))
+    return rounded(max(0.3 * (60 / pruning_steps) ** 0.46, 0.01))
 
 
 def _batch_tokens(budget: int) -> int:
@@ -216,5 +216,5 @@ def _clamp(value: N, low: N, high: N) -> N:
     return min(max(value, low), high)
 
 
-def _rounded(value: float) -> float:
+def rounded(value: float) -> float:
     return float(f"{value:.3g}")

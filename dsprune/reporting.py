@@ -1,6 +1,5 @@
 """`report`: reading runs' folders, at any time, and writing their page."""
 
-import json
 import os
 from contextlib import suppress
 from pathlib import Path
@@ -98,11 +97,7 @@ def _curvature(run: RunFolder, units: Units) -> dict[str, Tensor]:
 def _showcase(run: RunFolder, settings: Settings) -> dict[str, Any]:
     """Measured once. Where it cannot be, the next report tries again."""
     if run.showcase.exists():
-        with blaming(f"Cannot read {run.showcase}. Remove it, and it is made again"):
-            stored = json.loads(run.showcase.read_bytes())
-            if stored["format_version"] > SHOWCASE_VERSION:
-                raise UserError(f"{run.showcase} was written by a newer dsprune. Upgrade to use it.")
-        return stored
+        return files.read_json(run.showcase, SHOWCASE_VERSION, "Remove it, and it is made again")
     try:
         dense = open_model(settings.model)
     except UserError:

@@ -9,7 +9,6 @@ from typing import Any
 
 from dsprune import files
 from dsprune.budget.advice import advise, plot
-from dsprune.budget.ladder import rounded
 from dsprune.budget.law import LEAST_TRIALS
 from dsprune.budget.table import MOST_TRIALS, Trials, read_table, write_table
 from dsprune.config import Settings, flag, flatten, parse_settings, write_settings_file
@@ -80,6 +79,7 @@ def _planned_run(given: Mapping[str, Any], tokens: int) -> Settings:
 def _from_trials(planned: Settings, tokens: int, limit: int, values: list[float], count: int) -> dict[str, Any]:
     from dsprune.budget.trials import Trials, check_trials
     from dsprune.jobs import begin, opened, write_own_text
+    from dsprune.recipe import rounded
     from dsprune.run_folder import RunFolder
 
     out, config = Path(planned.out), Path(planned.out) / "config.yaml"

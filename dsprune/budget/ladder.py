@@ -5,6 +5,7 @@ import math
 from collections.abc import Sequence
 
 from dsprune.budget.law import Trial
+from dsprune.recipe import rounded
 
 MOST_STALLS = 3
 LONGEST_STRIDE = 3.0
@@ -23,10 +24,6 @@ def next_c_g(trials: Sequence[Trial], first: float, count: int, limit: float) ->
         return rounded(max(stalled) * LONGEST_STRIDE if stalled else first)
     c_g = rounded(_below(done, stalled, count, limit) or _above_or_between(done))
     return None if c_g in {trial.c_g for trial in trials} else c_g
-
-
-def rounded(c_g: float) -> float:
-    return float(f"{c_g:.3g}")
 
 
 def _below(done: Sequence[Trial], stalled: Sequence[float], count: int, limit: float) -> float | None:

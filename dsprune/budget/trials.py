@@ -1,6 +1,5 @@
 """A trial is the beginning of the planned run, with another c_g. It ends as soon as the gates reach the target."""
 
-import json
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from functools import partial
@@ -10,15 +9,16 @@ import numpy as np
 import torch
 
 from dsprune import files
-from dsprune.budget.ladder import LONGEST_STRIDE, next_c_g, rounded
+from dsprune.budget.ladder import LONGEST_STRIDE, next_c_g
 from dsprune.budget.law import Trial
 from dsprune.config import parse_settings
 from dsprune.console import say, short
 from dsprune.digs.shaping import Shaping
-from dsprune.errors import UserError, blaming
+from dsprune.errors import UserError
 from dsprune.jobs import first_student
 from dsprune.parallel.world import World
 from dsprune.preparation import Job
+from dsprune.recipe import rounded
 from dsprune.report.curves import read_curves
 from dsprune.run_folder import RunFolder
 from dsprune.training import Training
@@ -112,8 +112,4 @@ def _finish(folder: RunFolder, total: int, reached: bool) -> None:
 
 
 def _read(folder: RunFolder) -> dict[str, Any]:
-    with blaming(f"Cannot read {folder.summary}. Remove its folder, and the trial is run again"):
-        outcome = json.loads(folder.summary.read_bytes())
-        if outcome["format_version"] > FORMAT_VERSION:
-            raise UserError(f"{folder.summary} was written by a newer dsprune. Upgrade to use it.")
-    return outcome
+    return files.read_json(folder.summary, FORMAT_VERSION, "Remove its folder, and the trial is run again")

@@ -94,7 +94,6 @@ def _dynamics(run: Path) -> Values:
     loss, norm = (curves[name].values[np.isin(curves[name].steps, late)] for name in ("train/loss", "gates/grad_norm"))
     multiplier = np.abs(curves["gates/lambda"].values)
     return {
-        "peak_lambda": multiplier.max(),
         "late_lambda": multiplier[-len(late) :].mean(),
         "peak_multiplier": max((np.abs(curves[n].values).max() for n in curves if "lambda_" in n), default=None),
         "late_loss_variance": loss.var(),

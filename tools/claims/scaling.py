@@ -5,6 +5,7 @@ from concurrent.futures import Future, ThreadPoolExecutor
 from dataclasses import dataclass, field
 
 from claims.runs import Bench, Values
+from dsprune.recipe import rounded
 
 COMPILED_FROM = 10_000  # steps
 MOST_TRIES = 5
@@ -90,7 +91,7 @@ def _climb(bench: Bench, job: Values, search: Search, start: float) -> dict[floa
     """Until the best value has a neighbour on each side."""
 
     def value(power: int) -> float:
-        return float(f"{start * search.factor**power:.3g}")
+        return rounded(start * search.factor**power)
 
     scores: dict[int, float] = {}
     wanted = [0, -1, 1]
