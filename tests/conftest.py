@@ -1,6 +1,8 @@
 import gc
 import json
 import os
+import tarfile
+from pathlib import Path
 
 import pytest
 import torch
@@ -60,3 +62,11 @@ def chats(tmp_path_factory):
     ]
     path.write_text("".join(json.dumps({"messages": messages}) + "\n" for messages in turns))
     return path
+
+
+@pytest.fixture
+def released(tmp_path):
+    """What tools/release_fixtures.py wrote with release 0.1.0, in another folder than it was written in."""
+    with tarfile.open(Path(__file__).with_name("releases") / "0.1.0.tar.xz") as tar:
+        tar.extractall(tmp_path / "released", filter="data")
+    return tmp_path / "released"
