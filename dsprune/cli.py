@@ -3,10 +3,8 @@
 import argparse
 import json
 import os
-import signal
 import sys
 import time
-import traceback
 import warnings
 from collections.abc import Sequence
 from functools import partial
@@ -40,18 +38,6 @@ def main(arguments: Sequence[str] | None = None) -> None:
         sys.exit(error.exit_status if isinstance(error, UserError) else 1)
     except KeyboardInterrupt:
         sys.exit(130)
-
-
-def program() -> None:
-    """`main` as a process. A launcher must be able to tell a crash, which is worth another try, from bad input."""
-    try:
-        main()
-    except Exception:
-        traceback.print_exc()
-        sys.exit(os.EX_SOFTWARE)
-    finally:
-        for number in signal.SIGTERM, signal.SIGUSR1:  # a launcher goes on signalling while the ranks exit
-            signal.signal(number, signal.SIG_IGN)
 
 
 class _Parser(argparse.ArgumentParser):
@@ -220,7 +206,7 @@ def _export(options: argparse.Namespace) -> None:
 
 def _build(how: str, options: argparse.Namespace) -> None:
     from dsprune import data
-    from dsprune.models.folder import open_tokenizer
+    from dsprune.models.tokenizer import open_tokenizer
 
     data.check_sources(options.sources)
     tokenizer = open_tokenizer(options.tokenizer)
@@ -231,7 +217,7 @@ def _build(how: str, options: argparse.Namespace) -> None:
 
 def _inspect(options: argparse.Namespace) -> None:
     from dsprune.data import inspect
-    from dsprune.models.folder import open_tokenizer
+    from dsprune.models.tokenizer import open_tokenizer
 
     tokenizer = open_tokenizer(options.tokenizer) if options.tokenizer else None
     imaging = _imaging(options) if options.tokenizer else None

@@ -12,7 +12,8 @@ from dsprune.console import short, table
 from dsprune.data import Batch, Corpus, Imaging, check_sources, prepare
 from dsprune.distill.pair import Pair, Quality, micro_batches
 from dsprune.errors import UserError
-from dsprune.models.folder import check_same_tokenizer, open_model, open_tokenizer
+from dsprune.models.folder import open_model
+from dsprune.models.tokenizer import check_same_tokenizer, open_tokenizer
 from dsprune.models.tower import Tower
 from dsprune.parallel.hardware import check_fits, fast_dtype, reuse_freed_memory
 from dsprune.report.downstream import Tasks

@@ -15,15 +15,9 @@ from dsprune.errors import UserError
 from dsprune.goals import settle_goal
 from dsprune.layout import Placement
 from dsprune.manifest import read_manifest
-from dsprune.models.folder import (
-    check_same_tokenizer,
-    fingerprint,
-    is_instruct,
-    open_architecture,
-    open_model,
-    open_tokenizer,
-)
+from dsprune.models.folder import fingerprint, open_architecture, open_model
 from dsprune.models.source import ModelSource
+from dsprune.models.tokenizer import check_same_tokenizer, is_instruct, open_tokenizer
 from dsprune.parallel.ds_config import check_engine_config, read_ds_config
 from dsprune.parallel.world import World
 from dsprune.run_folder import RunFolder

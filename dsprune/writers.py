@@ -13,8 +13,8 @@ from dsprune.errors import UserError
 from dsprune.export import gguf, hf, hf_check, megatron, vllm
 from dsprune.export.megatron.shapes import DEFAULT_TP
 from dsprune.files import atomic, draining
-from dsprune.models.folder import open_tokenizer
 from dsprune.models.source import ModelSource
+from dsprune.models.tokenizer import open_tokenizer
 from dsprune.report.card import card, write_card
 from dsprune.report.history import History
 from dsprune.units.padding import pad_model, stock_layer

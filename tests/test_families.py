@@ -11,7 +11,8 @@ from dsprune.errors import UserError
 from dsprune.export import reference
 from dsprune.export.hf import export_hf
 from dsprune.models.families import FAMILIES
-from dsprune.models.folder import open_model, open_tokenizer
+from dsprune.models.folder import open_model
+from dsprune.models.tokenizer import open_tokenizer
 from dsprune.units.gating import GatedModel, gate_inputs
 from dsprune.units.goal import Goal
 from dsprune.units.layout import Units

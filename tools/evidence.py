@@ -16,7 +16,7 @@ from claims import edges, extrapolation, runs, scaling, tables, teacher
 
 from dsprune import UserError, data, files
 from dsprune.config import parse_settings
-from dsprune.models.folder import open_tokenizer
+from dsprune.models.tokenizer import open_tokenizer
 
 CLAIMS = "scaling", "law", "edges"
 SIZES = {

@@ -15,7 +15,7 @@ from dsprune.data.imaging import Imaging
 from dsprune.data.in_place import CACHE_BYTES, stored_backend
 from dsprune.data.packed import Packed
 from dsprune.data.preparing import MIN_TOKENS_READ
-from dsprune.data.readers import read_files
+from dsprune.data.selection import read_files
 from dsprune.data.sources import Sources, find
 from dsprune.errors import UserError
 

@@ -15,7 +15,7 @@ from dsprune.data.holdout import Holdout
 from dsprune.data.imaging import Imaging
 from dsprune.data.in_place import TOKENIZER
 from dsprune.data.packed import Packed, identity, write_index
-from dsprune.data.readers import read_files
+from dsprune.data.selection import read_files
 from dsprune.data.shards import SAMPLE_TOKENS, Shard, ShardWriter
 from dsprune.data.sources import Sources, find_raw
 from dsprune.errors import UserError

@@ -6,8 +6,9 @@ import torch
 
 from dsprune.errors import UserError, blaming
 from dsprune.export import reference
-from dsprune.models.folder import open_model, open_tokenizer
+from dsprune.models.folder import open_model
 from dsprune.models.source import ModelSource
+from dsprune.models.tokenizer import open_tokenizer
 from dsprune.parallel.hardware import memory_bytes
 from dsprune.units.padding import unpad_model
 

@@ -5,8 +5,8 @@ from typing import Any
 
 import torch
 
-from dsprune.models.folder import is_instruct, open_tokenizer
 from dsprune.models.source import ModelSource
+from dsprune.models.tokenizer import is_instruct, open_tokenizer
 from dsprune.parallel.hardware import fast_dtype, memory_bytes, spare_bytes
 from dsprune.report.speed import load_for_serving, serving_speeds
 

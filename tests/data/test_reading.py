@@ -6,7 +6,7 @@ import numpy as np
 import pyarrow as pa
 import pytest
 
-from dsprune.data import Corpus, check_sources, formats, pack, prepare, readers
+from dsprune.data import Corpus, check_sources, formats, pack, prepare, readers, selection
 from dsprune.data.sources import find
 from dsprune.errors import UserError
 from tests import tiny
@@ -94,7 +94,7 @@ def test_one_text_file_stays_in_order_around_its_held_out_passage(tmp_path, join
 def test_a_text_file_is_not_held_in_memory(tmp_path):
     files = find(write(tmp_path, {"one-line.txt": b"word " * 2_000_000})).files
     tracemalloc.start()
-    size = sum(len(passage.text) for passage in readers.read_files(files, None, [], None))
+    size = sum(len(passage.text) for passage in selection.read_files(files, None, [], None))
     _, peak = tracemalloc.get_traced_memory()
     tracemalloc.stop()
     assert size == 10_000_000

@@ -16,7 +16,8 @@ from dsprune.cocurve.streaming import StreamedModel
 from dsprune.data import Corpus, Imaging, prepare
 from dsprune.distill.checkpoint import Checkpoint
 from dsprune.distill.pair import decode, micro_batches
-from dsprune.models.folder import open_model, open_tokenizer
+from dsprune.models.folder import open_model
+from dsprune.models.tokenizer import open_tokenizer
 from dsprune.models.tower import Tower, see
 from dsprune.parallel.world import join_world
 from dsprune.units.layout import Units

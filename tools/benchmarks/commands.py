@@ -11,7 +11,7 @@ from benchmarks import inputs, training
 from benchmarks.timing import Values, seconds_of
 from dsprune import data
 from dsprune.distill.checkpoint import StudentState
-from dsprune.models.folder import open_tokenizer
+from dsprune.models.tokenizer import open_tokenizer
 
 SMALL = {"hidden_size": 256, "intermediate_size": 512, "num_attention_heads": 4, "vocab_size": 2048}
 LAYERS, CHARACTERS, CALIBRATION_TOKENS, SCORED_TOKENS = 2, 2**21, 2048, 4096

@@ -8,8 +8,8 @@ from gguf import TokenType
 
 from dsprune.errors import UserError, blaming
 from dsprune.export.gguf.splitting import SPACE, recognize
-from dsprune.models.folder import open_tokenizer
 from dsprune.models.source import ModelSource
+from dsprune.models.tokenizer import open_tokenizer
 
 # llama.cpp stops at these, whatever the file says. For others the file has three keys.
 _STOPS_BY_NAME = {"<|eot_id|>", "<|eom_id|>", "<|im_end|>", "<|end|>", "<end_of_turn>", "<|endoftext|>"}
