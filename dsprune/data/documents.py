@@ -68,6 +68,7 @@ class Tokens:
     where: str = ""
     closes: bool = True
     images: tuple[Placed, ...] = ()
+    family: int | None = None  # a 64-bit digest that the sequences made from one conversation share
 
     @property
     def kind(self) -> str:
