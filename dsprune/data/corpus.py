@@ -1,8 +1,11 @@
 """A run's data: packed folders and indexes, its own or the user's, listed in one small file."""
 
+import math
 from collections.abc import Sequence
 from fractions import Fraction
 from pathlib import Path
+
+import numpy as np
 
 from dsprune.console import short
 from dsprune.data.blend import Blend, first_rows
@@ -15,6 +18,7 @@ from dsprune.data.stream import Batch, Stream
 from dsprune.errors import UserError
 
 MANIFEST = "corpus.json"
+SHARDS_MEASURED = 64
 
 
 class Corpus:
@@ -59,6 +63,12 @@ class Corpus:
                 for number, share, stream in zip(used, shares, streams, strict=True)
             ]
         return blend
+
+    def conversation_lengths(self) -> np.ndarray:
+        """The tokens in each training conversation: of all, or of shards spread evenly over a great many."""
+        shards = [shard for shard in _of(self.parts, ("train",)) if isinstance(shard, Shard) and shard.kind == "chat"]
+        some = shards[:: math.ceil(len(shards) / SHARDS_MEASURED) or 1]
+        return np.concatenate([np.zeros(0, np.int64), *(shard.entries()["tokens"] for shard in some)])
 
     def held_out(self, seq_len: int, max_tokens: int) -> Batch:
         """Rows that training never sees: as many as fit in `max_tokens`, at least one, and the same on every call."""

@@ -41,6 +41,8 @@ def prepare(
     weights: Sequence[float] | None = None,
     imaging: Imaging | None = None,
     chat_tokens: int = 0,
+    begun: bool = False,
+    scoring: bool = False,
 ) -> None:
     """Leave in `folder` what Corpus needs for a run of `tokens` tokens, or check what is there already.
 
