@@ -1,16 +1,20 @@
 """Writing files and folders so that they appear whole or not at all."""
 
+import errno
 import fcntl
 import json
 import os
 import shutil
 import threading
+import uuid
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
 from pathlib import Path
 from typing import Any
 
 from dsprune.errors import UserError, blaming
+
+_SET_ASIDE = ".removed-"
 
 
 def partial_path(path: Path) -> Path:
@@ -19,10 +23,27 @@ def partial_path(path: Path) -> Path:
 
 
 def remove(path: Path) -> None:
-    if path.is_dir():
-        shutil.rmtree(path)
-    else:
+    """NFS keeps a deleted file that is still open, under another name. Its folder is set aside for a later call."""
+    if not path.is_dir() or path.is_symlink():
         path.unlink(missing_ok=True)
+        return
+    remove_leftovers(path.parent)
+    try:
+        shutil.rmtree(path)
+    except OSError as error:
+        if error.errno not in (errno.ENOTEMPTY, errno.EBUSY):
+            raise
+        shutil.rmtree(path.rename(path.with_name(_SET_ASIDE + uuid.uuid4().hex)), ignore_errors=True)
+
+
+def remove_leftovers(folder: Path) -> None:
+    for path in folder.glob(f"{_SET_ASIDE}*"):
+        shutil.rmtree(path, ignore_errors=True)
+
+
+def is_leftover(path: Path) -> bool:
+    """Of something that was deleted on NFS."""
+    return path.name.startswith((".nfs", _SET_ASIDE))
 
 
 def size(path: Path) -> int:
@@ -53,9 +74,34 @@ def locked(path: Path, refusal: str) -> Iterator[None]:
     with path.open("a") as file:
         try:
             fcntl.flock(file, fcntl.LOCK_EX | fcntl.LOCK_NB)
-        except BlockingIOError as error:
-            raise UserError(refusal) from error
+            is_ours = os.path.samestat(os.fstat(file.fileno()), path.stat())  # its last holder may have deleted it
+        except (BlockingIOError, FileNotFoundError):
+            is_ours = False
+        if not is_ours:
+            raise UserError(refusal)
         yield
+
+
+@contextmanager
+def exclusive(path: Path) -> Iterator[None]:
+    """Refuse a second command that would write `path`. Any output that a user names is written inside this."""
+    with locked(lock := path.with_name(f".{path.name}.lock"), f"Another command is writing {path}."):
+        try:
+            yield
+        finally:
+            lock.unlink()
+
+
+def make_partial_folder(path: Path) -> Path:
+    """With the mode, group and ACLs of the empty folder that it will replace, if there is one."""
+    partial = partial_path(path)
+    partial.mkdir(parents=True, exist_ok=True)
+    if path.is_dir():
+        with suppress(PermissionError):  # only root can give a folder away, and only a member can name a group
+            os.chown(partial, -1, path.stat().st_gid)
+            os.chown(partial, path.stat().st_uid, -1)
+        shutil.copystat(path, partial)
+    return partial
 
 
 @contextmanager
@@ -95,7 +141,13 @@ def atomic(path: Path) -> Iterator[Path]:
     path.parent.mkdir(parents=True, exist_ok=True)
     remove(partial)
     try:
-        yield partial
+        if path.is_dir():  # what is written inside its twin is as private as it, and has its group
+            yield (made := make_partial_folder(path) / partial.name)
+            for entry in list(made.iterdir()):
+                entry.rename(partial / entry.name)
+            remove(made)
+        else:
+            yield partial
         publish(path)
     finally:
         remove(partial)

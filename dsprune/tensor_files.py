@@ -4,7 +4,7 @@ from collections.abc import Mapping
 from pathlib import Path
 
 from safetensors import safe_open
-from safetensors.torch import save_file
+from safetensors.torch import save
 from torch import Tensor
 
 from dsprune.errors import UserError, blaming
@@ -14,7 +14,8 @@ from dsprune.files import atomic
 def write(path: Path, tensors: Mapping[str, Tensor], version: int) -> None:
     with blaming(f"Cannot write {path}"), atomic(path) as partial:
         stored = {name: tensor.contiguous().cpu() for name, tensor in tensors.items()}
-        save_file(stored, partial, metadata={"format_version": str(version)})
+        # Not `save_file`, which ignores the umask.
+        partial.write_bytes(save(stored, metadata={"format_version": str(version)}))
 
 
 def read(path: Path, newest_version: int) -> dict[str, Tensor]:
