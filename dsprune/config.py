@@ -114,6 +114,10 @@ class ImageSettings(Section):
     text_only: bool = Field(False, description="Prune a vision-language model on data with no images.")
 
 
+class ExportSettings(Section):
+    inexact: bool = Field(False, description="With `--for`, accept an export whose answers may differ.")
+
+
 class TargetSettings(Section):
     source: Location = _by_rule("The `--target-config` from which the run read these sizes. It is not read again.")
     layers: Count = _by_rule("Its layers.")
@@ -222,6 +226,7 @@ class Settings(Section):
     target: TargetSettings = Field(default_factory=lambda: TargetSettings.model_validate({}))
     sft: SftSettings = Field(default_factory=lambda: SftSettings.model_validate({}))
     images: ImageSettings = Field(default_factory=lambda: ImageSettings.model_validate({}))
+    export: ExportSettings = Field(default_factory=lambda: ExportSettings.model_validate({}))
     digs: DigsSettings = Field(default_factory=lambda: DigsSettings.model_validate({}))
     l0: L0Settings = Field(default_factory=lambda: L0Settings.model_validate({}))
     cocurve: CoCurveSettings = Field(default_factory=lambda: CoCurveSettings.model_validate({}))

@@ -1,40 +1,15 @@
-"""The first steps of any command that works on a model under a launcher."""
-
-import json
-from collections.abc import Iterator
-from contextlib import ExitStack, contextmanager
-from pathlib import Path
+"""What comes before training: the model's own text, and the first student."""
 
 import torch
 from tqdm import tqdm
 
 from dsprune.cocurve import protocols
 from dsprune.cocurve.stage import Stage
-from dsprune.config import Settings, duration
 from dsprune.distill.checkpoint import StudentState
-from dsprune.parallel.hardware import memory_bytes, reuse_freed_memory
-from dsprune.parallel.world import World, join_world
-from dsprune.preparation import Job, prepare
+from dsprune.parallel.hardware import memory_bytes
+from dsprune.parallel.world import World
+from dsprune.preparation import Job
 from dsprune.run_folder import RunFolder
-
-
-@contextmanager
-def opened(settings: Settings, dry_run: bool = False) -> Iterator[tuple[Job, RunFolder, World]]:
-    """Join the other ranks, hold the folder, and check and prepare the inputs."""
-    world = join_world(settings.tp, duration(settings.runtime.timeout))
-    run = RunFolder(Path(settings.out))
-    with world.noticing_losses(), ExitStack() as stack:
-        world.on_main(lambda: stack.enter_context(run.claimed()))
-        # ZeRO-3 replaces this for good with one that rounds differently, which would change the caller's next run.
-        stack.callback(setattr, torch.nn.functional, "linear", torch.nn.functional.linear)
-        job = prepare(settings, run, world, dry_run)
-        reuse_freed_memory(world.device, not job.settings.runtime.frugal)
-        yield job, run, world
-
-
-def begin(job: Job, run: RunFolder, world: World) -> None:
-    dense_config = json.loads(job.goal.origin.config.to_json_string())
-    world.on_main(lambda: run.begin(job.settings, job.text.fingerprint, dense_config))
 
 
 def write_own_text(job: Job, world: World) -> None:

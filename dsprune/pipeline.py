@@ -15,8 +15,9 @@ from dsprune.distill.checkpoint import StudentState
 from dsprune.errors import UserError, blaming
 from dsprune.export.hf import export_hf
 from dsprune.forking import settings_from
-from dsprune.jobs import begin, first_student, opened, write_own_text
+from dsprune.jobs import first_student, write_own_text
 from dsprune.models.folder import open_model
+from dsprune.opening import begin, opened
 from dsprune.parallel.hardware import peak_memory_bytes, release_memory
 from dsprune.parallel.world import World
 from dsprune.preparation import Job
@@ -56,9 +57,8 @@ def prune_with(settings: Settings, dry_run: bool) -> dict[str, Any]:
             world.on_main(lambda: write_settings_file(run.config, job.settings.model_dump(mode="json")))
             result = _run(job, run, world) | _peak_memory(world) | {"total_seconds": time.perf_counter() - started}
             world.on_main(lambda: _finish(run, result))
-    say(summary.describe_rehearsal(result) if dry_run else summary.describe_result(result, run.model))
-    if settings.runtime.report and not dry_run:
-        with world.noticing_losses():
+        say(summary.describe_rehearsal(result) if dry_run else summary.describe_result(result, run.model))
+        if settings.runtime.report and not dry_run:
             world.on_main(lambda: _report(run), slow=True)
     return result
 

@@ -17,7 +17,7 @@ from dsprune.manifest import Outset
 
 FORMAT_VERSION = 1
 # Settings that do not alter what a run computes.
-_FREE_TO_CHANGE = ("out", "tp", "micro_batch", "checkpoint_every", "ds_config", "curvature", "runtime.")
+_FREE_TO_CHANGE = ("out", "tp", "micro_batch", "checkpoint_every", "ds_config", "curvature", "runtime.", "export.")
 
 
 _DECIDE_THE_DATA = (
@@ -82,19 +82,27 @@ class RunFolder:
         """Hold the folder against other jobs."""
         existed, had_data = self.path.exists(), self.data.exists()
         ours = {self._lock, files.partial_path(self.marker)}
-        if existed and not self.record() and (not self.path.is_dir() or set(self.path.iterdir()) - ours):
+        if existed and not self.record() and not (self.path.is_dir() and self._holds_only(ours)):
             raise UserError(f"--out {self.path} exists and is not a dsprune run. Name a new or empty folder.")
-        with files.locked(self._lock, f"Another job is running in {self.path}."):
-            try:
-                yield
-            except UserError:
-                # Refused before it began: leave no trace, unless a dry run has prepared data here.
-                if not self.begun_with() and not (had_data and self.data.exists()):
-                    for path in self.data, self.parent, self.marker, self._lock:
-                        _remove_with_partial(path)
-                    if not existed:
-                        self.path.rmdir()
-                raise
+        is_void = False
+        try:
+            with files.locked(self._lock, f"Another job is running in {self.path}."):
+                try:
+                    yield
+                except UserError:
+                    # Refused before it began: leave no trace, unless a dry run has prepared data here.
+                    if is_void := not self.begun_with() and not (had_data and self.data.exists()):
+                        for path in self.data, self.parent, self.marker, self._lock:
+                            _remove_with_partial(path)
+                    raise
+        finally:
+            files.remove_leftovers(self.path)
+            if is_void and not existed:
+                with suppress(OSError):  # NFS may still hold a file of ours
+                    self.path.rmdir()
+
+    def _holds_only(self, paths: set[Path]) -> bool:
+        return all(path in paths or files.is_leftover(path) for path in self.path.iterdir())
 
     def adopt(self, settings: Settings, fingerprints: dict[str, str]) -> Settings:
         """Complete the settings from the run that has begun here. If none has, keep only data prepared for them.

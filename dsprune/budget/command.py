@@ -78,7 +78,8 @@ def _planned_run(given: Mapping[str, Any], tokens: int) -> Settings:
 
 def _from_trials(planned: Settings, tokens: int, limit: int, values: list[float], count: int) -> dict[str, Any]:
     from dsprune.budget.trials import Trials, check_trials
-    from dsprune.jobs import begin, opened, write_own_text
+    from dsprune.jobs import write_own_text
+    from dsprune.opening import begin, opened
     from dsprune.recipe import rounded
     from dsprune.run_folder import RunFolder
 

@@ -102,6 +102,16 @@ def reuse_freed_memory(device: torch.device, reuse: bool = True) -> None:
         libc.mallopt(_M_TRIM_THRESHOLD, 2**31 - 1)
 
 
+def restore_allocator() -> None:
+    """Where glibc's own tuning ends up in a process that has freed a large block. It cannot be switched on again."""
+    if platform.libc_ver()[0] == "glibc":
+        libc = ctypes.CDLL(None)
+        libc.mallopt(_M_MMAP_MAX, 2**16)
+        libc.mallopt(_M_MMAP_THRESHOLD, 2**25)
+        libc.mallopt(_M_TRIM_THRESHOLD, 2**26)
+        libc.malloc_trim(0)
+
+
 def synchronize(device: torch.device) -> None:
     if device.type == "cuda":
         torch.cuda.synchronize(device)

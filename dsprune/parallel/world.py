@@ -11,6 +11,7 @@ from contextlib import contextmanager, nullcontext, suppress
 from dataclasses import dataclass
 from datetime import timedelta
 from functools import cache
+from itertools import count
 from typing import Any, TypeVar
 
 import torch
@@ -23,6 +24,7 @@ from dsprune.parallel.team import ALONE, Team
 T = TypeVar("T")
 DEFAULT_TIMEOUT = timedelta(minutes=30)
 SLOW_WORK_LIMIT = timedelta(days=1)
+_MEETINGS = count()
 
 
 @dataclass(frozen=True)
@@ -129,9 +131,31 @@ class World:
 
 @cache
 def join_world(tp: int = 1, timeout: timedelta = DEFAULT_TIMEOUT) -> World:
-    """Connect to the other ranks that the launcher started, or be a job of one."""
-    for name, value in {"RANK": "0", "LOCAL_RANK": "0", "WORLD_SIZE": "1"}.items():
-        os.environ.setdefault(name, value)
+    """Connect to the other ranks that the launcher started, or be a job of one, until the process ends."""
+    return _join(tp, timeout)
+
+
+@contextmanager
+def joined_world(tp: int, timeout: timedelta) -> Iterator[World]:
+    """The same for a block, after which only a process group that was there before is left."""
+    was_connected, world = dist.is_initialized(), _join(tp, timeout)
+    ours = {world.control, world.tensor.group, world.data.group} - {None, dist.group.WORLD} if was_connected else {None}
+    is_agreed = False  # otherwise leaving could block on ranks that are gone, and waits until the process ends
+    try:
+        yield world
+        is_agreed = True
+    except UserError as error:
+        is_agreed = not isinstance(error, LostRank)
+        raise
+    finally:
+        for group in ours if is_agreed or world.size == 1 else ():
+            dist.destroy_process_group(group)
+
+
+def _join(tp: int, timeout: timedelta) -> World:
+    place = (dist.get_rank(), dist.get_world_size()) if dist.is_initialized() else (0, 1)
+    for name, value in {"RANK": place[0], "LOCAL_RANK": place[0], "WORLD_SIZE": place[1]}.items():
+        os.environ.setdefault(name, str(value))
     rank, size = int(os.environ["RANK"]), int(os.environ["WORLD_SIZE"])
     local_size = int(os.environ.get("LOCAL_WORLD_SIZE") or os.environ.get("LOCAL_SIZE") or size)
     if size % tp:
@@ -148,12 +172,13 @@ def join_world(tp: int = 1, timeout: timedelta = DEFAULT_TIMEOUT) -> World:
     if not dist.is_initialized():
         dist.init_process_group(
             "nccl" if device.type == "cuda" else "gloo",
-            store=_private_store(rank, size),
+            store=_store(rank, size),
             rank=rank,
             world_size=size,
             timeout=timeout,
             device_id=device if device.type == "cuda" else None,  # or NCCL guesses it from the rank
         )
+        atexit.unregister(_leave_world)
         atexit.register(_leave_world)
     control = dist.new_group(backend="gloo", timeout=timeout)
     everyone = Team(rank, size, dist.group.WORLD)
@@ -166,27 +191,50 @@ def join_world(tp: int = 1, timeout: timedelta = DEFAULT_TIMEOUT) -> World:
 
 
 def _leave_world() -> None:
-    signal.alarm(60)  # leaving can block on ranks that are gone, and a launcher takes this end for a crash
-    dist.destroy_process_group()
-    signal.alarm(0)
+    if dist.is_initialized():
+        signal.alarm(60)  # leaving can block on ranks that are gone, and a launcher takes this end for a crash
+        dist.destroy_process_group()
+        signal.alarm(0)
     # Gloo's threads outlive that, and need the GIL to drop their last tensors. If they are still waiting for it when
     # Python stops, the process aborts. Nothing can join them while DeepSpeed refers to their groups.
     time.sleep(0.25)
 
 
-def _private_store(rank: int, size: int) -> dist.Store | None:
-    """For a job on one machine, a meeting place that no other machine can reach. Torch's own listens everywhere."""
-    if size > 1 and os.environ.get("MASTER_ADDR") not in ("127.0.0.1", "localhost"):
-        return None
-    for name in "GLOO_SOCKET_IFNAME", "NCCL_SOCKET_IFNAME":
-        os.environ[name] = "lo"
+def _store(rank: int, size: int) -> dist.Store:
+    """Where the ranks meet. A job on one machine listens on loopback alone, whereas torch would listen everywhere."""
+    host = os.environ.get("MASTER_ADDR")
+    if is_local := size == 1 or host in ("127.0.0.1", "localhost"):
+        for name in "GLOO_SOCKET_IFNAME", "NCCL_SOCKET_IFNAME":
+            os.environ[name] = "lo"
     if size == 1:
         return dist.HashStore()
-    if os.environ.get("TORCHELASTIC_USE_AGENT_STORE") == "True":
-        return None  # torchrun is listening already
-    port = int(os.environ["MASTER_PORT"])
+    if not host or "MASTER_PORT" not in os.environ:
+        raise UserError(f"WORLD_SIZE is {size}, but MASTER_ADDR or MASTER_PORT is not set. Use a launcher.")
+    host, port = "127.0.0.1" if is_local else host, int(os.environ["MASTER_PORT"])
+    if os.environ.get("TORCHELASTIC_USE_AGENT_STORE") == "True":  # torchrun is listening already, and keeps old keys
+        meeting = f"dsprune/{os.environ.get('TORCHELASTIC_RESTART_COUNT')}/{next(_MEETINGS)}"
+        return dist.PrefixStore(meeting, dist.TCPStore(host, port, size, False, DEFAULT_TIMEOUT))
+
+    def connect(port: int) -> dist.TCPStore:
+        listener = None
+        if rank == 0 and is_local:
+            server = socket.create_server((host, port))
+            port, listener = server.getsockname()[1], server.detach()
+        return dist.TCPStore(
+            host, port, size, rank == 0, DEFAULT_TIMEOUT, wait_for_workers=False, master_listen_fd=listener
+        )
+
+    # DeepSpeed's references keep a store listening for good, so the launcher's port only tells where that store is.
     try:
-        listener = socket.create_server(("127.0.0.1", port)).detach() if rank == 0 else None
-    except OSError as error:
+        first = connect(port)
+    except (OSError, dist.DistNetworkError) as error:
+        if rank:
+            raise
         raise UserError(f"Port {port} is taken. Give the launcher another with --master_port.") from error
-    return dist.TCPStore("127.0.0.1", port, size, rank == 0, DEFAULT_TIMEOUT, master_listen_fd=listener)
+    store = connect(int(first.get("port")) if rank else 0)
+    if rank == 0:
+        first.set("port", str(store.port))
+        store.wait([f"arrived/{other}" for other in range(1, size)])
+    else:
+        store.set(f"arrived/{rank}", "")
+    return store
