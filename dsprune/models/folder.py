@@ -6,11 +6,11 @@ from functools import partial
 from pathlib import Path
 
 import torch
-from huggingface_hub import snapshot_download
 
 from dsprune.errors import UserError, blaming
 from dsprune.models.architecture import Architecture
 from dsprune.models.families import FAMILIES, Family
+from dsprune.models.hub import Location
 from dsprune.models.projections import from_stock
 from dsprune.models.source import COMPANION_FILES, ModelSource
 from dsprune.models.weights import Tensors, stored_tensors
@@ -81,10 +81,7 @@ def stock_name(family: Family, name: str) -> str:
 
 
 def _fetch(name: str, *patterns: str) -> Path:
-    if Path(name).is_dir():
-        return Path(name)
-    with blaming(f"{name} is not a folder here, and cannot be fetched from the Hugging Face Hub"):
-        return Path(snapshot_download(name, allow_patterns=list(patterns)))
+    return Location.of(name, *patterns).folder
 
 
 def _weight_files(folder: Path, name: str) -> list[Path]:

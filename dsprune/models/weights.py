@@ -3,7 +3,9 @@
 import hashlib
 import json
 from collections.abc import Callable, Iterable, Iterator, Mapping
+from concurrent.futures import ThreadPoolExecutor
 from contextlib import ExitStack
+from functools import cached_property
 from pathlib import Path
 
 import torch
@@ -14,6 +16,7 @@ from dsprune.errors import UserError, blaming
 
 MOMENTS = ("exp_avg", "exp_avg_sq")  # Adam's state, named and shaped like the weights
 RUN_ELEMENTS = 2**23
+_HASHING_THREADS = 8
 _TYPE_NAMES = {torch.float64: "F64", torch.float32: "F32", torch.float16: "F16", torch.bfloat16: "BF16"}
 
 
@@ -57,6 +60,23 @@ class Tensors(Mapping[str, Tensor]):
             start = self.flat(name, 0, min(self.shapes[name].numel(), 4096))
             digest.update(repr(tuple(self.shapes[name])).encode() + start.float().numpy().tobytes())
         return digest.hexdigest()
+
+    def only(self, names: Iterable[str]) -> "Tensors":
+        return Tensors({name: self.shapes[name] for name in names}, self.rows)
+
+    @cached_property
+    def digest(self) -> str:
+        """Of every name, shape, type and value."""
+
+        def of_one(name: str) -> bytes:
+            digest = hashlib.sha256(f"{name} {tuple(self.shapes[name])}".encode())
+            for _, part in self.in_runs([name]):
+                digest.update(str(part.dtype).encode())
+                digest.update(_bytes_of(part))
+            return digest.digest()
+
+        with ThreadPoolExecutor(_HASHING_THREADS) as threads:
+            return hashlib.sha256(b"".join(threads.map(of_one, sorted(self.shapes)))).hexdigest()
 
     def in_runs(self, names: Iterable[str]) -> Iterator[tuple[str, Tensor]]:
         """The tensors in parts that take little memory."""
@@ -109,13 +129,17 @@ def write_files(contents: Mapping[Path, Mapping[str, Tensor]], parts: Iterable[t
                 places[name], ends[name] = (file, tensor.dtype, starts[name]), starts[name] + tensor.nbytes
         for name, part in parts:
             file, dtype, offset = places[name]
-            data = part.detach().to("cpu", dtype).contiguous().view(-1).view(torch.uint8).numpy().data
+            data = _bytes_of(part.to("cpu", dtype))
             places[name] = file, dtype, file.seek(offset) + len(data)
             with blaming(f"Cannot write {file.name}"):
                 while data:
                     data = data[file.write(data) :]
     if wrong := [name for name in ends if places[name][2] != ends[name]]:
         raise ValueError(f"{wrong[0]} did not arrive in the size that was announced.")
+
+
+def _bytes_of(tensor: Tensor) -> memoryview:
+    return tensor.detach().cpu().contiguous().view(-1).view(torch.uint8).numpy().data
 
 
 def _header(tensors: Mapping[str, Tensor]) -> tuple[bytes, dict[str, int]]:
