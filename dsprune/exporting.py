@@ -14,6 +14,7 @@ from dsprune.models.source import ModelSource
 from dsprune.origins import Origin, open_origin
 from dsprune.report.history import History
 from dsprune.report.outcome import sizes
+from dsprune.serving import MOST_RANKS
 from dsprune.units.mask_file import read_mask
 from dsprune.units.slicing import slice_model
 from dsprune.writers import WRITERS, Order
@@ -31,6 +32,7 @@ def export_model(
     like: str | Path | None = None,
     dtype: StoredType | None = None,
     check: bool = True,
+    inexact: bool = False,
 ) -> dict[str, Any]:
     """Write `out`, which appears whole or not at all. docs/export.md describes the options."""
     out = Path(out).resolve()
@@ -44,7 +46,7 @@ def export_model(
     with files.locked(lock := out.with_name(f".{out.name}.lock"), f"Another export is writing {out}."):
         try:
             _check_out(out, format)  # another may have finished meanwhile
-            written = WRITERS[format](Order(model, origin.history, out, check, pad, tp))
+            written = WRITERS[format](Order(model, origin.history, out, check, pad, tp, inexact))
         finally:
             lock.unlink()
     return {
@@ -72,8 +74,10 @@ def _check_options(format: str, pad: str | None, tp: int | None, sparsity: float
             raise UserError(f"--{flag} cannot be {value}: choose from {', '.join(get_args(choices))}.")
     if pad and format != "hf":
         raise UserError(f"--pad is for --format hf. A {format} export pads by itself where it must.")
-    if tp is not None and (tp < 1 or not (format == "megatron" or pad == "vllm")):
+    if tp is not None and not (format == "megatron" or pad == "vllm"):
         raise UserError("--tp is a number of GPUs, for --format megatron or --pad vllm.")
+    if tp is not None and not 1 <= tp <= MOST_RANKS:
+        raise UserError(f"--tp cannot be {tp:,}: it is a number of GPUs, from 1 to {MOST_RANKS}.")
     if sparsity is not None and not 0 < sparsity < 1:
         raise UserError(f"--sparsity cannot be {sparsity:g}: it is a share, such as 0.3.")
 

@@ -8,7 +8,7 @@ from dsprune.config import Runtime, Settings
 from dsprune.console import gibibytes, short
 from dsprune.errors import UserError
 from dsprune.export import gguf, vllm
-from dsprune.export.gguf.vocabulary import Vocabulary
+from dsprune.export.exactness import refuse_differences
 from dsprune.models.architecture import Architecture
 from dsprune.models.source import ModelSource
 from dsprune.units.goal import Goal, Serving
@@ -16,9 +16,12 @@ from dsprune.units.selector import select
 
 _BLOCKS = {"vllm": 128, "gguf": 256}  # of Marlin's kernels on each GPU, and of llama.cpp's K-quants
 _FEWEST_STEPS = 4
+MOST_RANKS = 128  # of tensor parallelism. No model of these families has more heads
 
 
 def with_shape(settings: Settings, origin: Architecture) -> Settings:
+    if settings.serving_tp > MOST_RANKS:
+        raise UserError(f"--serving-tp cannot be {settings.serving_tp:,}: it is a number of GPUs, up to {MOST_RANKS}.")
     if unable := "gguf" in settings.runtimes and not gguf.takes_per_layer(origin):
         gguf.served(origin)  # refuses what no shape could mend
     if unable and settings.shape == "per-layer":
@@ -59,8 +62,13 @@ def check(goal: Goal, settings: Settings) -> None:
 
 
 def check_tokenizer(model: ModelSource, settings: Settings) -> None:
-    if "gguf" in settings.runtimes:
-        Vocabulary(model)
+    """Before a run: that each runtime can hold the model's tokenizer, and will give the model's answers."""
+    found = {"llama.cpp": gguf.differences(model)} if "gguf" in settings.runtimes else {}
+    if "vllm" in settings.runtimes:
+        found["vLLM"] = vllm.differences(model, settings.shape == "per-layer")
+    if not settings.export.inexact:
+        for runtime, differences in found.items():
+            refuse_differences(differences, runtime, "--set export.inexact=true")
 
 
 def foresee(goal: Goal, settings: Settings) -> dict[str, str]:
@@ -86,7 +94,7 @@ def describe(model: Architecture, runtimes: Sequence[Runtime], ranks: int | None
         rows["vllm"] += " Export it with --pad vllm." * (padded.layers != model.layers)
     if "gguf" in runtimes:
         served = gguf.served(model)
-        sentences = f"{_size(served.parameters)}, as llama.cpp's {served.name}.", served.padding, *served.caveats
+        sentences = f"{_size(served.parameters)}, as llama.cpp's {served.name}.", served.padding, *served.differences
         rows["gguf"] = " ".join(filter(None, sentences))
     return rows
 

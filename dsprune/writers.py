@@ -11,6 +11,7 @@ from dsprune.console import short
 from dsprune.disk import check_disk
 from dsprune.errors import UserError
 from dsprune.export import gguf, hf, hf_check, megatron, vllm
+from dsprune.export.exactness import refuse_differences
 from dsprune.export.megatron.shapes import DEFAULT_TP
 from dsprune.files import atomic, draining
 from dsprune.models.source import ModelSource
@@ -28,6 +29,11 @@ class Order:
     check: bool
     pad: Padding | None
     tp: int | None
+    inexact: bool
+
+    def check_exact(self, differences: list[str], runtime: str) -> None:
+        if not self.inexact:
+            refuse_differences(differences, runtime, "--inexact")
 
     def check_disk(self, parameters: int) -> None:
         check_disk(next(filter(Path.exists, self.out.parents)), parameters * self.model.dtype.itemsize)
@@ -46,6 +52,9 @@ def to_hf(order: Order) -> Written:
         notes.append(f"It is padded with zeros from {short(own.parameters)} to {short(padded.parameters)} parameters.")
     if vllm.least_shapes(padded) != padded.layers:
         notes.append("vLLM refuses a layer that has no attention. To serve this model there, add --pad vllm.")
+    if order.pad == "vllm":
+        order.check_exact(differences := vllm.differences(stored, padded.is_per_layer), "vLLM")
+        notes += differences
     card(padded, order.history)  # refuses a damaged history before the weights are written
     if order.check:
         open_tokenizer(str(stored.folder))  # the check needs it
@@ -60,6 +69,7 @@ def to_hf(order: Order) -> Written:
 def to_gguf(order: Order) -> Written:
     model, beside = order.model, order.out.with_name(f"mmproj-{order.out.name}")
     parameters, sees = gguf.served(model.architecture).parameters, gguf.has_projector(model.architecture)
+    order.check_exact(gguf.differences(model), "llama.cpp")
     if sees and beside.exists():
         raise UserError(f"The image encoder goes to {beside}, which exists. Name another --out.")
     order.check_disk(parameters + sees * model.architecture.tower_parameters)

@@ -3,7 +3,9 @@
 import itertools
 import math
 
+from dsprune.export.image_processor import image_settings
 from dsprune.models.architecture import Architecture, LayerShape
+from dsprune.models.source import ModelSource
 from dsprune.units.padding import rounded_up
 
 _VOCABULARY_STEP = 64  # vLLM pads the tables to a multiple of this, and then splits them
@@ -27,6 +29,18 @@ def tensor_parallel_sizes(architecture: Architecture) -> list[int]:
         counts += architecture.vision_ffn or [tower.intermediate_size]
     most = math.gcd(*counts)
     return [size for size in range(1, most + 1) if most % size == 0 and least_shapes(architecture, size) == layers]
+
+
+def differences(model: ModelSource, per_layer: bool) -> list[str]:
+    """Where vLLM's own classes, which serve a uniform model, depart from transformers'. Sentences for the user."""
+    architecture, found = model.architecture, []
+    if per_layer:
+        return []
+    if architecture.config.model_type == "qwen3" and architecture.text.attention_bias:
+        found.append("vLLM's Qwen3 drops the bias of o_proj, which attention_bias gives this model.")
+    if architecture.family.vision and not {"image_mean", "image_std"} <= image_settings(model.folder).keys():
+        found.append("vLLM does not normalize images, since preprocessor_config.json lacks image_mean or image_std.")
+    return found
 
 
 def _least_shape(layer: LayerShape, ranks: int, grouped: bool) -> LayerShape:

@@ -1,19 +1,18 @@
 """Token ids in the real llama.cpp beside those of transformers, and the keys that go with them."""
 
-import io
 import json
 
 import gguf
 import pytest
-import sentencepiece
 import transformers
 from tokenizers import AddedToken, Regex, models, normalizers, pre_tokenizers
 
 from dsprune.errors import UserError
-from dsprune.export.gguf import check, llama_cpp, splitting, write
+from dsprune.export.gguf import check, differences, llama_cpp, splitting, write
 from dsprune.models.folder import open_model
 from tests import tiny
 from tests.export.gguf_models import PATTERNS, TEXT, byte_level, needs_llama_cpp, opened, pieces, prepending, saved
+from tests.test_tokenizers import AS_LLAMA, train_sentencepiece
 
 
 def exported(folder, tokenizer):
@@ -72,18 +71,19 @@ def test_phi_3s_added_tokens_swallow_the_blanks_after_them(tmp_path):
 
 @needs_llama_cpp
 def test_a_tokenizer_model_alone(tmp_path):
-    folder, trained = saved(tmp_path, vocab_size=512), io.BytesIO()
+    folder = saved(tmp_path, vocab_size=512)
     for path in folder.glob("tokenizer*"):
         path.unlink()
-    options = {"model_type": "bpe", "vocab_size": 500, "byte_fallback": True, "normalization_rule_name": "identity"}
-    lines = iter([*tiny.sentences(200), TEXT[:250]])
-    sentencepiece.SentencePieceTrainer.train(
-        sentence_iterator=lines, model_writer=trained, num_threads=1, minloglevel=2, **options
-    )
-    (folder / "tokenizer.model").write_bytes(trained.getvalue())
-    (folder / "tokenizer_config.json").write_text('{"tokenizer_class": "LlamaTokenizer", "add_bos_token": true}')
-    assert "follows a special token" in " ".join(write(open_model(str(folder)), folder / "model.gguf"))
-    assert_same_ids(folder, TEXT + tiny.sentences(1)[0])
+    reference = train_sentencepiece(folder, vocab_size=500, byte_fallback=True, **AS_LLAMA)
+    assert differences(model := open_model(str(folder))) == []
+    write(model, folder / "model.gguf")
+    text = f" {TEXT}{tiny.sentences(1)[0]}"
+    assert llama_cpp.token_ids(folder / "model.gguf", text) == reference.encode(text, add_bos=True)
+    (folder / "tokenizer_config.json").write_text('{"legacy": false}')
+    train_sentencepiece(folder, vocab_size=500, byte_fallback=True, model_type="bpe")
+    normalizing, spacing = differences(model)
+    assert "drop extra spaces" in normalizing
+    assert "follows a special token" in spacing
 
 
 @needs_llama_cpp

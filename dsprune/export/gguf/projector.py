@@ -1,19 +1,17 @@
 """The image encoder and its projector, as the file that llama.cpp takes with --mmproj."""
 
-import json
 from typing import Any
 
 import torch
 
-from dsprune.errors import UserError, blaming
+from dsprune.errors import UserError
 from dsprune.export.gguf.file import File, Stored, matrix_dtype
 from dsprune.export.gguf.serving import QUANTIZATION_BLOCK
-from dsprune.export.gguf.targets import GELU
-from dsprune.models.architecture import Architecture
+from dsprune.export.gguf.targets import PROJECTORS, has_projector
+from dsprune.export.image_processor import image_settings
 from dsprune.models.source import ModelSource
 from dsprune.units.padding import pad_model
 
-_KINDS = {"idefics3": "idefics3", "smolvlm": "idefics3", "gemma3": "gemma3"}  # all have a SigLIP encoder
 _OFFSET_NORM = "mm.soft_emb_norm.weight"
 # Applied in turn to a name inside one of the tower's modules.
 _RENAMES = {
@@ -31,29 +29,21 @@ _RENAMES = {
 }
 
 
-def has_projector(architecture: Architecture) -> bool:
-    """Whether the model has an image encoder that can be written."""
-    config = architecture.config
-    return config.model_type in _KINDS and config.vision_config.hidden_act in GELU
-
-
 class Projector:
     def __init__(self, model: ModelSource) -> None:
         config = model.architecture.config
         if not has_projector(model.architecture):
             raise UserError("Only the image encoders of SmolVLM and Gemma 3, with GELU, can be written as GGUF.")
-        self._model, self._tower, self._kind = model, config.vision_config, _KINDS[config.model_type]
+        self._model, self._tower, self._kind = model, config.vision_config, PROJECTORS[config.model_type]
         self._processor = self._read_processor()
         self.image_size: int = self._tower.image_size
         self.mean, self.std = ([float(each) for each in self._processor[f"image_{key}"]] for key in ("mean", "std"))
         self.file = File("clip", matrix_dtype(model), self._metadata(), self._tensors())
 
     def _read_processor(self) -> dict[str, Any]:
-        folder, settings = self._model.folder, {}
-        with blaming(f"Cannot read the image processor in {folder}"):
-            if (path := folder / "processor_config.json").exists():
-                settings = json.loads(path.read_bytes()).get("image_processor", {})
-            settings = settings or json.loads((folder / "preprocessor_config.json").read_bytes())
+        folder = self._model.folder
+        if not (settings := image_settings(folder)):
+            raise UserError(f"{folder} has no preprocessor_config.json, which the image encoder needs.")
         if not settings.get("do_rescale", True) or abs(settings.get("rescale_factor", 1 / 255) * 255 - 1) > 1e-6:
             raise UserError(f"The image processor in {folder} does not divide colours by 255, as llama.cpp does.")
         if not settings.get("do_normalize", True):

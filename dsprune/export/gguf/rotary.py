@@ -39,6 +39,13 @@ class Rotary:
     def original_context(self) -> int:
         return self._settings["original_max_position_embeddings"]
 
+    @property
+    def depends_on_length(self) -> bool:
+        """Whether short and long texts within the model's context are turned by different frequencies."""
+        if self.kind != "longrope" or self._text.max_position_embeddings <= self.original_context:
+            return False
+        return self._settings["short_factor"] != self._settings["long_factor"]
+
     def metadata(self) -> dict[str, Any]:
         keys: dict[str, Any] = {"dimension_count": self._width, "freq_base": float(self._settings["rope_theta"])}
         if self._sliding:

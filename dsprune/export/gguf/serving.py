@@ -6,7 +6,7 @@ from functools import cached_property
 from dsprune.console import short
 from dsprune.errors import UserError
 from dsprune.export.gguf.rotary import Rotary
-from dsprune.export.gguf.targets import TARGETS, Target
+from dsprune.export.gguf.targets import TARGETS, Target, has_projector
 from dsprune.export.gguf.windows import layer_type, regular_pattern, sliding_layers
 from dsprune.models.architecture import Architecture, LayerShape
 from dsprune.models.source import ModelSource
@@ -53,24 +53,23 @@ class Served:
         return self.source.positions
 
     @property
-    def caveats(self) -> list[str]:
+    def differences(self) -> list[str]:
         """Where llama.cpp will differ from transformers, as sentences for the user."""
         found = []
         if self.context < self.source.positions:
             found.append(
-                f"llama.cpp's {self.name} has no sliding window, so the GGUF states a context of {self.context} "
-                f"tokens (sliding_window) and not {self.source.positions}. Beyond that its predictions differ."
+                f"llama.cpp's {self.name} has no sliding window, so the GGUF has a context of {self.context} tokens "
+                f"(sliding_window) and not {self.source.positions}, and predicts otherwise beyond that."
             )
-        if self.window_period not in (None, self.target.window_period):
-            found.append(
-                "The layers that slide are not in Gemma's usual pattern. A runtime that ignores "
-                "attention.sliding_window_pattern, such as an old llama.cpp, will predict wrongly."
-            )
-        if self.target.rotary and (rotary := Rotary(self.source, self.target)).kind == "longrope":
+        if self.target.rotary and (rotary := Rotary(self.source, self.target)).depends_on_length:
             found.append(
                 f"llama.cpp uses the long rotary factors whenever its context (-c) exceeds {rotary.original_context}; "
                 "transformers does only once the text does."
             )
+        if has_projector(self.source):
+            found.append("llama.cpp resizes and tiles images by its own rules, and not by the model's processor.")
+        elif self.source.family.vision:
+            found.append("The GGUF holds the language model alone, without the image encoder: it takes text only.")
         return found
 
     def padded(self, model: ModelSource) -> ModelSource:

@@ -4,8 +4,8 @@ from dataclasses import dataclass, field
 from typing import Any
 
 from dsprune.errors import UserError
-
-SPACE = "▁"
+from dsprune.models.tokenizer_conversion import EXTRA_SPACES, SPACE
+from dsprune.models.tokenizer_files import steps
 
 _CONTRACTION = r"(?i:'s|'t|'re|'ve|'m|'ll|'d)"
 _LEAD = r"[^\r\n\p{L}\p{N}]?"
@@ -34,6 +34,7 @@ _BYTE_LEVEL = {
     ((_by_case(_THREE_DIGITS, f"{_CONTRACTION}?"),), False): "gpt-4o",
 }
 _ESCAPE = {"type": "Replace", "pattern": {"String": " "}, "content": SPACE}
+_SQUEEZE = {"type": "Replace", "pattern": {"Regex": EXTRA_SPACES}, "content": ""}
 _PREPEND = {"type": "Prepend", "prepend": SPACE}
 
 
@@ -42,14 +43,13 @@ class Splitting:
     model: str  # "gpt2" is byte-level BPE, and "llama" is SentencePiece's
     pre: str = "default"
     space_prefix: bool = False
-    caveats: list[str] = field(default_factory=list)
+    differences: list[str] = field(default_factory=list)
 
 
 def recognize(description: dict[str, Any], owner: str) -> Splitting:
     """`description` is laid out as tokenizer.json is."""
     model = description["model"]
-    normalizers = _steps(description["normalizer"], "normalizers")
-    splits = _steps(description["pre_tokenizer"], "pretokenizers")
+    normalizers, splits = steps(description["normalizer"]), steps(description["pre_tokenizer"])
     if model["type"] != "BPE" or any(map(model.get, ("dropout", "continuing_subword_prefix", "end_of_word_suffix"))):
         raise UserError(
             f"The tokenizer of {owner} cannot be written as GGUF: its {model['type']} model is not plain BPE."
@@ -64,12 +64,6 @@ def recognize(description: dict[str, Any], owner: str) -> Splitting:
     )
 
 
-def _steps(part: dict[str, Any] | None, key: str) -> list[dict[str, Any]]:
-    if part and part["type"] == "Sequence":
-        return [step for inner in part[key] for step in _steps(inner, key)]
-    return [part] if part else []
-
-
 def _byte_level(normalizers: list[Any], splits: list[Any], ignore_merges: bool) -> Splitting | None:
     if normalizers not in ([], [{"type": "NFC"}]) or not splits:
         return None
@@ -79,10 +73,10 @@ def _byte_level(normalizers: list[Any], splits: list[Any], ignore_merges: bool) 
     rules = *map(_rule, first), *["gpt2"] * last["use_regex"]
     if not (pre := _BYTE_LEVEL.get((rules, ignore_merges))):
         return None
-    caveats = ["llama.cpp does not normalize text to NFC, as this tokenizer does."] if normalizers else []
+    found = ["llama.cpp does not normalize text to NFC, as this tokenizer does."] if normalizers else []
     if pre in ("tekken", "gpt-4o"):
-        caveats.append("llama.cpp may split combining marks and non-ASCII capitals otherwise than this tokenizer does.")
-    return Splitting("gpt2", pre, caveats=caveats)
+        found.append("llama.cpp splits combining marks and non-ASCII capitals otherwise than this tokenizer does.")
+    return Splitting("gpt2", pre, differences=found)
 
 
 def _rule(split: dict[str, Any]) -> str:
@@ -99,11 +93,16 @@ def _sentencepiece(normalizers: list[Any], splits: list[Any], ignore_merges: boo
         splits = [split for split in splits if split.get("pattern") != {"String": " "} or split["invert"]]
     if ignore_merges:
         return None
-    if not splits and normalizers in ([_ESCAPE], [_PREPEND, _ESCAPE]):
-        return Splitting("llama", space_prefix=_PREPEND in normalizers)
-    match normalizers, splits:
-        case [], [{"type": "Metaspace", "replacement": "▁", "split": False, "prepend_scheme": scheme}]:
+    others = [step for step in normalizers if step != _SQUEEZE and step["type"] != "Precompiled"]
+    found = ["llama.cpp does not normalize text or drop extra spaces, as this tokenizer does."] * (
+        others != normalizers
+    )
+    if not splits and others in ([_ESCAPE], [_PREPEND, _ESCAPE]):
+        return Splitting("llama", space_prefix=_PREPEND in others, differences=found)
+    match splits:
+        case [{"type": "Metaspace", "replacement": "▁", "split": False} as step] if others in ([], [_ESCAPE]):
+            scheme = step["prepend_scheme"]
             where = "that begins with one" + " or follows a special token" * (scheme == "first")
-            caveat = f"llama.cpp puts a space before text {where}. transformers does not, with this tokenizer."
-            return Splitting("llama", space_prefix=scheme != "never", caveats=[caveat] * (scheme != "never"))
+            found += [f"llama.cpp puts a space before text {where}, and this tokenizer does not."] * (scheme != "never")
+            return Splitting("llama", space_prefix=scheme != "never", differences=found)
     return None

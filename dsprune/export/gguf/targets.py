@@ -2,6 +2,8 @@
 
 from dataclasses import dataclass, replace
 
+from dsprune.models.architecture import Architecture
+
 SILU = "silu", "swish"
 # llama.cpp has only the tanh form. The exact one differs from it by less than its half-precision table does.
 GELU = "gelu_pytorch_tanh", "gelu_new", "gelu_fast", "gelu"
@@ -50,3 +52,10 @@ TARGETS: dict[str, tuple[Target, ...]] = {
     "gemma3": (_GEMMA3,),
     "gpt2": (_GPT2,),
 }
+PROJECTORS = {"idefics3": "idefics3", "smolvlm": "idefics3", "gemma3": "gemma3"}  # all have a SigLIP encoder
+
+
+def has_projector(architecture: Architecture) -> bool:
+    """Whether the model has an image encoder that can be written."""
+    config = architecture.config
+    return config.model_type in PROJECTORS and config.vision_config.hidden_act in GELU

@@ -7,9 +7,10 @@ import orjson
 from gguf import TokenType
 
 from dsprune.errors import UserError, blaming
-from dsprune.export.gguf.splitting import SPACE, recognize
+from dsprune.export.gguf.splitting import recognize
 from dsprune.models.source import ModelSource
 from dsprune.models.tokenizer import open_tokenizer
+from dsprune.models.tokenizer_conversion import SPACE
 
 # llama.cpp stops at these, whatever the file says. For others the file has three keys.
 _STOPS_BY_NAME = {"<|eot_id|>", "<|eom_id|>", "<|im_end|>", "<|end|>", "<end_of_turn>", "<|endoftext|>"}
@@ -19,16 +20,14 @@ _IDLE_MERGE = "never applies"  # llama.cpp needs a list of merges, and a list ca
 
 
 class Vocabulary:
-    """Of the tokenizer as transformers builds it, which is the one that the model was pruned with."""
+    """Of the tokenizer that the model was pruned with."""
 
     def __init__(self, model: ModelSource) -> None:
         self._model, self._owner = model, str(model.folder)
         self.tokenizer = open_tokenizer(self._owner)
-        if not hasattr(self.tokenizer, "backend_tokenizer"):
-            raise UserError(f"The tokenizer of {self._owner} cannot be written as GGUF: it has no tokenizer.json form.")
         description = orjson.loads(self.tokenizer.backend_tokenizer.to_str())
         self._splitting = recognize(description, self._owner)
-        self.notes = list(self._splitting.caveats)
+        self.differences = list(self._splitting.differences)  # from transformers, as sentences for the user
         self._ids: dict[str, int] = description["model"]["vocab"]
         self._merges: list[list[str]] = description["model"]["merges"]
         self._added = [token for token in description["added_tokens"] if token["id"] < model.architecture.vocabulary]
@@ -57,7 +56,7 @@ class Vocabulary:
         if count > 1:
             raise UserError(f"The tokenizer of {self._owner} begins a text with {count} tokens, and GGUF allows one.")
         if any(added[count:]):
-            self.notes.append(
+            self.differences.append(
                 "This tokenizer adds a token after every text. llama.cpp will not, since it continues it."
             )
         return ids[:count]
@@ -103,7 +102,7 @@ class Vocabulary:
         others = [stop for stop in stops[1:] if self._tokens[stop] not in _STOPS_BY_NAME]
         ids |= dict(zip(("eom", "eot"), others, strict=False))
         if left := [self._tokens[stop] for stop in others[2:]]:
-            self.notes.append(f"GGUF has no room for more end tokens. Give llama.cpp these as stop strings: {left}.")
+            self.differences.append(f"GGUF has no room for more end tokens, so llama.cpp needs stop strings: {left}.")
         return {role: number for role, number in ids.items() if self._has_row(number)}
 
     def _stops(self) -> list[int]:
@@ -125,7 +124,9 @@ class Vocabulary:
         every = {token["content"] for token in self._added}
         is_phi = "</s>" in stripping and exempt <= every and stripping == every - exempt
         if any(token["lstrip"] or token["single_word"] or (token["rstrip"] and not is_phi) for token in self._added):
-            self.notes.append("llama.cpp ignores lstrip, rstrip and single_word on this tokenizer's added tokens.")
+            self.differences.append(
+                "llama.cpp ignores lstrip, rstrip and single_word on this tokenizer's added tokens."
+            )
         return "Pruned Phi-3" if is_phi else "Pruned model"
 
     def _templates(self) -> dict[str, Any]:

@@ -22,7 +22,11 @@ class LanguageModel:
 
     @property
     def notes(self) -> list[str]:
-        notes = [self.served.padding, *self.served.caveats, *self.vocabulary.notes]
+        notes = [self.served.padding, *self.served.differences, *self.vocabulary.differences]
+        if self.served.window_period not in (None, self.served.target.window_period):
+            notes.append(
+                "Its sliding layers need a llama.cpp that reads attention.sliding_window_pattern, as 9222 does."
+            )
         matrices = [tensor for tensor in self.file.tensors if len(tensor.shape) == 2]
         if uneven := sum(bool(matrix.shape[1] % QUANTIZATION_BLOCK) for matrix in matrices):
             notes.append(
@@ -32,14 +36,15 @@ class LanguageModel:
         return [note for note in notes if note]
 
 
+def differences(model: ModelSource) -> list[str]:
+    """Each way in which llama.cpp's answers could differ from transformers', as a sentence for the user."""
+    return served(model.architecture).differences + Vocabulary(model).differences
+
+
 def write(model: ModelSource, path: Path, projector: Path | None = None) -> list[str]:
     """Returns notes for the user. A model's image encoder goes to `projector`, if that is given."""
     language = LanguageModel(model)
-    notes = language.notes
     if projector:
         Projector(model).file.write(projector)
-        notes.append("llama.cpp resizes and tiles images by its own rules, so answers can differ from transformers'.")
-    elif model.architecture.family.vision:
-        notes.append("The GGUF holds the language model alone, without the image encoder: it takes text only.")
     language.file.write(path)
-    return notes
+    return language.notes
