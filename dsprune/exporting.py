@@ -43,12 +43,9 @@ def export_model(
     if mask:
         origin = _masked(origin, Path(mask), source)
     model = _as_stored(origin.model, dtype)
-    with files.locked(lock := out.with_name(f".{out.name}.lock"), f"Another export is writing {out}."):
-        try:
-            _check_out(out, format)  # another may have finished meanwhile
-            written = WRITERS[format](Order(model, origin.history, out, check, pad, tp, inexact))
-        finally:
-            lock.unlink()
+    with files.exclusive(out):
+        _check_out(out, format)  # another may have finished meanwhile
+        written = WRITERS[format](Order(model, origin.history, out, check, pad, tp, inexact))
     return {
         "out": str(out),
         "format": format,

@@ -38,7 +38,8 @@ def differences(model: ModelSource, per_layer: bool) -> list[str]:
         return []
     if architecture.config.model_type == "qwen3" and architecture.text.attention_bias:
         found.append("vLLM's Qwen3 drops the bias of o_proj, which attention_bias gives this model.")
-    if architecture.family.vision and not {"image_mean", "image_std"} <= image_settings(model.folder).keys():
+    stated = {"image_mean", "image_std"} <= image_settings(model.folder).keys()
+    if architecture.config.model_type in ("qwen2_5_vl", "idefics3", "smolvlm") and not stated:
         found.append("vLLM does not normalize images, since preprocessor_config.json lacks image_mean or image_std.")
     return found
 

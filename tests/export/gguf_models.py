@@ -26,7 +26,7 @@ needs_llama_cpp = pytest.mark.skipif(
 # What the shared small models have and llama.cpp cannot express.
 _EXPRESSIBLE = {family: {"attention_bias": False} for family in ("qwen3", "gemma", "gemma2", "gemma3_text", "gemma3")}
 _EXPRESSIBLE |= {"mistral": {"sliding_window": None}, "phi3": {"sliding_window": None}}
-_EXPRESSIBLE |= {"qwen2": {"use_sliding_window": False}}
+_EXPRESSIBLE |= {"qwen2": {"use_sliding_window": False}, "ministral": {"sliding_window": 4096}}
 
 _WORDS = (
     r"(?i:'s|'t|'re|'ve|'m|'ll|'d)|[^\r\n\p{L}\p{N}]?\p{L}+|DIGITS| ?[^\s\p{L}\p{N}]+[\r\n]*|\s*[\r\n]+|\s+(?!\S)|\s+"

@@ -25,7 +25,7 @@ LINEAR = {"rope_type": "linear", "factor": 4.0}
 SLIDING, FULL = "sliding_attention", "full_attention"
 NO_BIASES = {"attention_bias": False, "mlp_bias": False}
 # In llama.cpp: a uniform model, and one with per-layer sizes.
-NAMES = dict.fromkeys(["llama", "mistral", "idefics3", "smolvlm"], ("llama", "deci"))
+NAMES = dict.fromkeys(["llama", "mistral", "ministral", "idefics3", "smolvlm"], ("llama", "deci"))
 NAMES |= dict.fromkeys(["qwen2", "qwen2_5_vl"], ("qwen2", "deci")) | {"phi3": ("phi3", "deci")}
 NAMES |= {name: (name.removesuffix("_text"),) * 2 for name in FAMILIES if name not in NAMES}
 

@@ -75,7 +75,8 @@ def test_a_tokenizer_model_alone(tmp_path):
     for path in folder.glob("tokenizer*"):
         path.unlink()
     reference = train_sentencepiece(folder, vocab_size=500, byte_fallback=True, **AS_LLAMA)
-    assert differences(model := open_model(str(folder))) == []
+    model = open_model(str(folder))
+    assert differences(model) == []
     write(model, folder / "model.gguf")
     text = f" {TEXT}{tiny.sentences(1)[0]}"
     assert llama_cpp.token_ids(folder / "model.gguf", text) == reference.encode(text, add_bos=True)

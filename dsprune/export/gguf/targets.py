@@ -40,6 +40,7 @@ _GPT2 = Target(
 TARGETS: dict[str, tuple[Target, ...]] = {
     "llama": (_LLAMA, _DECI),
     "mistral": (_LLAMA, _DECI),
+    "ministral": (_LLAMA, _DECI),
     "idefics3": (_LLAMA, _DECI),
     "smolvlm": (_LLAMA, _DECI),
     "qwen2": (_QWEN2, _DECI),

@@ -32,7 +32,7 @@ def features(architecture: Architecture) -> Features:
         raise _refusal(f"the image encoder of a {kind} model")
     if architecture.family.post_norms:
         raise _refusal(f"the norms that a {kind} model has on each sublayer's output")
-    if kind not in ("llama", "mistral", "qwen2", "qwen3", "phi3", "gemma", "gpt2"):
+    if kind not in ("llama", "mistral", "ministral", "qwen2", "qwen3", "phi3", "gemma", "gpt2"):
         raise UserError(f"{kind} models cannot be exported to megatron-core.")
     is_gpt2 = kind == "gpt2"
     activation = text.activation_function if is_gpt2 else text.hidden_act
@@ -70,7 +70,7 @@ def features(architecture: Architecture) -> Features:
 
 def _windows(architecture: Architecture) -> dict[str, Any]:
     text = architecture.text
-    if text.model_type not in ("mistral", "phi3", "qwen2", "qwen3") or not text.sliding_window:
+    if text.model_type not in ("mistral", "ministral", "phi3", "qwen2", "qwen3") or not text.sliding_window:
         return {}
     window: dict[str, Any] = {"window_size": [text.sliding_window - 1, 0]}  # without the token itself
     if text.model_type in ("mistral", "phi3"):
