@@ -3,6 +3,7 @@
 import csv
 import math
 import re
+import unicodedata
 from collections import defaultdict
 from collections.abc import Mapping, Sequence
 from pathlib import Path
@@ -13,10 +14,11 @@ from dsprune.config import parse_count
 from dsprune.errors import UserError, blaming
 
 COLUMNS = "sparsity", "c_g", "tokens", "reached"
-MOST_BYTES, MOST_TRIALS = 2**20, 100
+MOST_BYTES, MOST_TRIALS, MOST_SPARSITIES = 2**20, 100, 100
 LEAST_TOKENS = 1000  # fewer are surely millions or billions
 _ANSWERS = {"true": True, "yes": True, "1": True, "": True, "false": False, "no": False, "0": False}
 _THOUSANDS = re.compile(r"[1-9]\d{0,2}(,\d{3})+(\.\d+)?")
+_POINTED_THOUSANDS = re.compile(r"[1-9]\d{0,2}(\.\d{3}){2,}")
 
 Trials = Mapping[float | None, Sequence[Trial]]  # by sparsity, where that is known
 
@@ -27,10 +29,11 @@ def write_table(path: Path, trials: Trials) -> None:
 
 
 def read_table(path: Path) -> Trials:
-    with blaming(f"Cannot read the table {path} as CSV in UTF-8"):
-        if path.stat().st_size > MOST_BYTES:
+    with blaming(f"Cannot read the table {path} as CSV"), path.open("rb") as file:
+        if len(data := file.read(MOST_BYTES + 1)) > MOST_BYTES:
             raise UserError(f"{path} is over 1 MiB, so it is no table of trials.")
-        lines = path.read_text("utf-8-sig").splitlines()
+        # The columns that are read are ASCII, so notes in a spreadsheet's own code page do no harm.
+        lines = unicodedata.normalize("NFKC", data.decode("utf-8-sig", "replace")).splitlines()
         first, delimiter, names = _header(lines, path)
         rows = list(csv.reader(lines[first + 1 :], delimiter=delimiter, skipinitialspace=True))
     trials: dict[float | None, list[Trial]] = defaultdict(list)
@@ -43,24 +46,29 @@ def read_table(path: Path) -> Trials:
             trials[sparsity].append(trial)
     if not 0 < (most := max(map(len, trials.values()), default=0)) <= MOST_TRIALS:
         raise UserError(f"{path} has {most} trials for one sparsity, and should have from 1 to {MOST_TRIALS}.")
+    if len(trials) > MOST_SPARSITIES:
+        raise UserError(f"{path} has {len(trials):,} sparsities, and may have {MOST_SPARSITIES}.")
     return trials
 
 
 def _header(lines: list[str], path: Path) -> tuple[int, str, list[str]]:
     for number, line in enumerate(lines):
         for delimiter in ",;\t":
-            names = [name.strip().lower() for name in next(csv.reader([line], delimiter=delimiter), [])]
+            cells = next(csv.reader([line], delimiter=delimiter, skipinitialspace=True), [])
+            names = [re.sub(r"^c[ -]?g$", "c_g", cell.strip().lower()) for cell in cells]
             if "c_g" in names and "tokens" in names:
                 if repeated := [name for name in COLUMNS if names.count(name) > 1]:
                     raise UserError(f"{path} has two columns named {repeated[0]}.")
                 return number, delimiter, names
-    raise UserError(f"{path} needs a header that names the columns c_g and tokens, and then a row for each trial.")
+    raise UserError(f"{path} needs a header that names the columns c_g and tokens, and a row for each trial, in UTF-8.")
 
 
 def _parsed(cells: Mapping[str, str], delimiter: str) -> tuple[float | None, Trial]:
     def number(name: str, below: float = math.inf) -> float:
         text = "".join(cells.get(name, "").split())
-        if _THOUSANDS.fullmatch(text) and (delimiter != ";" or text.count(",") > 1):
+        if name == "tokens" and _POINTED_THOUSANDS.fullmatch(text):
+            text = text.replace(".", "")
+        elif name == "tokens" and _THOUSANDS.fullmatch(text) and (delimiter != ";" or text.count(",") > 1):
             text = text.replace(",", "")
         elif not _THOUSANDS.match(text):
             text = text.replace(",", ".")

@@ -10,6 +10,7 @@ import jinja2
 from dsprune.console import short
 from dsprune.report import charts, plots
 from dsprune.report.outcome import METHODS
+from dsprune.report.speed import PHASES, speed_ratio
 from dsprune.report.verdict import judge
 from dsprune.report.view import RunView
 
@@ -57,9 +58,10 @@ def _figures(run: RunView) -> dict[str, str]:
     if "missing" in showcase:
         rows["Speed"] = f"Not measured. {showcase['missing']}"
     elif showcase:
-        for phase in "prefill", "decode":
+        for phase in PHASES:
             dense, pruned = (showcase[role][f"{phase}_tokens_per_second"] for role in ("dense", "pruned"))
-            rows[f"{phase.title()} tokens/s"] = _change(dense, pruned, "{:,.0f}".format)
+            ratio = speed_ratio(showcase["dense"], showcase["pruned"], phase)
+            rows[f"{phase.title()} tokens/s"] = f"{dense:,.0f} → {pruned:,.0f}, {ratio}"
         rows["Timed on"] = "{device}, {dtype}, one sequence".format(**showcase)
     return rows | {"Tokens": f"{short(summary['tokens'])} trained, {short(summary['calibration_tokens'])} calibrated"}
 

@@ -11,7 +11,6 @@ from dsprune.parallel.hardware import fast_dtype, memory_bytes, spare_bytes
 from dsprune.report.speed import load_for_serving, serving_speeds
 
 NEW_TOKENS = 40
-ROUNDS = 3
 _OPENINGS = "The Industrial Revolution began", "To make bread, first", "def is_prime(n):", "12 + 7 = 19\n23 + 5 ="
 _REQUESTS = (
     "What is the capital of France?",
@@ -35,7 +34,7 @@ def showcase(dense: ModelSource, pruned: ModelSource, device: torch.device) -> d
     return {
         "device": torch.cuda.get_device_name(device) if device.type == "cuda" else "CPU",
         "dtype": dtype,
-        **dict(zip(("dense", "pruned"), serving_speeds(models, device, ROUNDS), strict=True)),
+        **dict(zip(("dense", "pruned"), serving_speeds(models, device), strict=True)),
         "samples": [
             dict(zip(("prompt", "dense", "pruned"), each, strict=True)) for each in zip(prompts, *written, strict=True)
         ],
@@ -62,6 +61,7 @@ def _continued(
         attention_mask=(ids >= 0).long(),
         max_new_tokens=new_tokens,
         do_sample=False,
+        num_beams=1,
         pad_token_id=tokenizer.eos_token_id or 0,
     )
     return tokenizer.batch_decode(output[:, ids.shape[1] :], skip_special_tokens=True)

@@ -6,7 +6,7 @@ from pathlib import Path
 from typing import Annotated, Any, NamedTuple
 
 import torch
-from pydantic import BaseModel, ConfigDict, Field, StrictInt, ValidationError
+from pydantic import BaseModel, BeforeValidator, ConfigDict, Field, ValidationError
 from torch import Tensor
 
 from dsprune.errors import UserError, blaming
@@ -15,8 +15,19 @@ from dsprune.models.architecture import Architecture
 from dsprune.units.layout import LayerUnits, Units
 
 FORMAT_VERSION = 1
-_Numbers = list[Annotated[StrictInt, Field(ge=0)]]
-_ByLayer = dict[Annotated[str, Field(pattern=r"^(0|[1-9][0-9]*)$")], _Numbers]
+_SPARE_BYTES, _BYTES_PER_UNIT = 2**20, 64  # room for every unit on an indented line of its own, in UTF-16
+
+
+def _not_boolean(value: Any) -> Any:
+    """3.0 and "3" are 3, but a list of flags is no list of numbers."""
+    if isinstance(value, bool):
+        raise ValueError("list the numbers of the units to remove, and not true or false for each")
+    return value
+
+
+_Number = Annotated[int, Field(ge=0), BeforeValidator(_not_boolean)]
+_Numbers = Annotated[list[_Number], Field(fail_fast=True)]
+_ByLayer = dict[Annotated[str, Field(pattern=r"^(0|[1-9][0-9]{0,8})$")], _Numbers]
 
 
 class _Removed(BaseModel):
@@ -32,7 +43,7 @@ class _Removed(BaseModel):
 class _File(BaseModel):
     model_config = ConfigDict(extra="forbid")
 
-    format_version: Annotated[StrictInt, Field(ge=1)]
+    format_version: Annotated[int, Field(ge=1, le=FORMAT_VERSION)]
     remove: _Removed
 
 
@@ -46,7 +57,8 @@ class Cut(NamedTuple):
 
 
 def read_mask(path: Path, model: Architecture) -> Cut:
-    removed, units = _parsed(path), Units(model)
+    units = Units(model)
+    removed = _parsed(path, _SPARE_BYTES + _BYTES_PER_UNIT * units.count)
     keep = torch.ones(units.count, dtype=torch.bool)
     layers = units.split(keep)
 
@@ -95,9 +107,11 @@ def write_mask(path: Path, units: Units, kept_ids: Tensor) -> None:
         partial.write_text(_File(format_version=FORMAT_VERSION, remove=removed).model_dump_json(exclude_defaults=True))
 
 
-def _parsed(path: Path) -> _Removed:
-    with blaming(f"Cannot read the mask in {path}"):
-        fields = json.loads(path.read_bytes(), object_pairs_hook=_without_repeats)
+def _parsed(path: Path, most_bytes: int) -> _Removed:
+    with blaming(f"Cannot read the mask in {path} as JSON"), path.open("rb") as file:
+        if len(data := file.read(most_bytes + 1)) > most_bytes:
+            raise UserError(f"{path} is over {most_bytes:,} bytes, which is more than any mask of this model needs.")
+        fields = json.loads(data, object_pairs_hook=_without_repeats)
     version = fields.get("format_version") if isinstance(fields, dict) else None
     if isinstance(version, int) and version > FORMAT_VERSION:
         raise UserError(f"{path} has format version {version}, and this dsprune reads version {FORMAT_VERSION}.")
@@ -107,6 +121,7 @@ def _parsed(path: Path) -> _Removed:
         problem = error.errors()[0]
         where = ".".join(map(str, problem["loc"])) or "the file"
         cause = "it should be a JSON object" if problem["type"] == "model_type" else problem["msg"].lower()
+        cause = cause.removeprefix("value error, ")
         raise UserError(f"{path} is not a mask file. In {where}: {cause}.") from error
 
 

@@ -11,7 +11,7 @@ EXAMPLE = ROOT / "examples" / "published-trials.csv"
 
 
 def written(tmp_path, text):
-    (path := tmp_path / "trials.csv").write_bytes(text.encode())
+    (path := tmp_path / "trials.csv").write_bytes(text if isinstance(text, bytes) else text.encode())
     return path
 
 
@@ -35,6 +35,8 @@ def test_the_command_inverts_the_law_and_draws_it(tmp_path, capsys):
         "c_g;tokens\n0,012;1,06M\n",
         "c_g,tokens\n0.012,1.06E+06\n",
         "c_g\ttokens\n.012\t1 060 000\n",
+        "Note;C G;Tokens\ncafé;0,012;1.060.000\n".encode("cp1252"),
+        "cg,tokens\n\uff10\uff0e012,1060000\n",
     ],
 )
 def test_tables_as_people_save_them(text, tmp_path):
@@ -49,6 +51,9 @@ def test_tables_as_people_save_them(text, tmp_path):
         ("c_g,tokens\n0.1,1.06\n", "line 2: tokens cannot be 1.06. Write the whole count"),
         ("c_g;tokens\n0,1;12,460\n", "line 2: tokens cannot be '12,460'"),
         ("c_g,tokens\n0.1,5000\n-1,5000\n", "line 3: c_g cannot be '-1'"),
+        ("c_g\ttokens\n1,200\t5000\n", "c_g cannot be '1,200'"),
+        pytest.param("c_g,tokens\n" + "\n" * 2**20, "over 1 MiB", id="large"),
+        pytest.param("sparsity,c_g,tokens\n" + "".join(f"0.{n}1,1,5000\n" for n in range(101)), "101 spars", id="many"),
         ("c_g,tokens\n0.1m,5000\n", "c_g cannot be '0.1m'"),
         ("c_g,tokens\nnan,5000\n", "c_g cannot be 'nan'"),
         ("c_g,tokens\n0.1\n", "tokens cannot be ''"),

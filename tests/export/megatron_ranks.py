@@ -38,6 +38,10 @@ def load_and_save(root, names, saved, trained):
         for name in names:
             with torch.no_grad():
                 logits[f"{name} {tp}"] = on_cpu.logits(loaded(name), IDS).contiguous()
+    sharded = gpt_model.build(folder := root / "megatron" / "llama", **on_cpu.OPTIONS | {"parallel_output": True})
+    with torch.no_grad():
+        positions = torch.arange(IDS.shape[1]).expand_as(IDS)
+        logits["llama loss"] = gpt_model.load(sharded, folder).eval()(IDS, positions, None, labels=IDS).contiguous()
     keys = {}
     for name in saved:
         save(model := loaded(name), root / "saved" / name, singleton_local_shards=name == "mistral")

@@ -129,7 +129,7 @@ def test_a_runs_own_mask_gives_its_shapes(run, trained, tmp_path):
 
 def test_a_mask_equals_zeroing_by_hand(tmp_path):
     dense = tiny.save(model := tiny.model("qwen2"), tmp_path / "dense")
-    remove = {"layers": [2], "heads": {"0": [0, 1, 5], "1": [3, 4, 5]}, "ffn_channels": {"1": [0, 7, 87]}}
+    remove = {"layers": [2], "heads": {"0": [0, 1, 5], "1": [3, 4, 5]}, "ffn_channels": {"1": [0, 7.0, "87"]}}
     (mask := tmp_path / "mask.json").write_text(json.dumps({"format_version": 1, "remove": remove}), "utf-16")
     result = dsprune.export_model(dense, tmp_path / "out", mask=mask)
     layers = model.model.layers
@@ -154,6 +154,8 @@ def test_a_mask_equals_zeroing_by_hand(tmp_path):
         ('{"format_version": 1, "remove": {"layers": [0, 1, 2]}}', "every layer"),
         ('{"format_version": 2, "keep": {}}', "format version 2"),
         ("[1, 0, 1]", "JSON object"),
+        ('{"format_version": 1, "remove": {"layers": [1.5]}}', "fractional part"),
+        pytest.param(" " * 2**21, "more than any mask of this model needs", id="large"),
     ],
 )
 def test_a_bad_mask_is_refused(text, words, trained, tmp_path):
@@ -172,6 +174,8 @@ def test_bad_options_are_refused_and_nothing_is_overwritten(run, tmp_path):
         (tmp_path / "a", {"sparsity": 0.3}, "has gates"),
         (tmp_path / "a", {"like": "other"}, "--like is for"),
         (tmp_path / "a", {"dtype": "int8"}, "--dtype cannot be"),
+        (tmp_path / "a", {"format": "megatron", "tp": 10**6}, "--tp cannot be 1,000,000"),
+        (tmp_path / "a", {"pad": "vllm", "tp": 10**6}, "--tp cannot be 1,000,000"),
     ]:
         with pytest.raises(UserError, match=words):
             dsprune.export_model(run, out, **options)

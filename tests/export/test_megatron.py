@@ -1,3 +1,4 @@
+import argparse
 import json
 import pickle
 import shutil
@@ -97,6 +98,38 @@ def test_gpt_model_gives_the_logits_of_transformers_at_tp_1_and_2(models, logits
     expected = stock_logits(models[name])
     for tp in 1, 2:
         torch.testing.assert_close(logits[f"{name} {tp}"][..., :263], expected, atol=2e-5, rtol=0)
+
+
+def test_the_padded_vocabulary_has_no_probability_whole_or_in_shares(models, logits):
+    expected = stock_logits(models["llama"])
+    for tp in 1, 2:
+        probabilities = logits[f"llama {tp}"].softmax(-1)
+        assert probabilities.shape[-1] == 512
+        assert not probabilities[..., 263:].any()
+    losses = torch.nn.functional.cross_entropy(expected.transpose(1, 2), IDS, reduction="none")
+    torch.testing.assert_close(logits["llama loss"], losses, atol=2e-5, rtol=0)
+
+
+def test_a_vocabulary_that_the_ranks_divide_is_not_padded(tmp_path):
+    megatron.write(open_model(str(tiny.save(tiny.model(vocab_size=262), tmp_path / "hf"))), tmp_path / "out")
+    assert json.loads((tmp_path / "out/megatron.json").read_text())["gpt_model"]["vocab_size"] == 262
+
+
+def test_the_released_export_comes_back_and_goes_out_again(released, tmp_path):
+    expected = open_model(str(released / "calibrated" / "model"))
+    assert_same(back := megatron.read(released / "megatron", None), expected)
+    megatron.write(back, tmp_path / "again")
+    assert_same(megatron.read(tmp_path / "again", None), expected)
+
+
+@pytest.mark.parametrize("change", [{"rotary_base": 500000}, {"norm_epsilon": 1e-5}, {"use_rope_scaling": True}])
+def test_a_config_that_contradicts_the_trainings_arguments_is_refused(export, models, change):
+    arguments = {"rotary_base": 10000, "norm_epsilon": 1e-6, "swiglu": True, "rope_scaling_factor": 8.0}
+    torch.save({"args": argparse.Namespace(**arguments)}, export / "common.pt")
+    assert_same(megatron.read(export, None), models["llama"])
+    torch.save({"args": argparse.Namespace(**arguments | change)}, export / "common.pt")
+    with pytest.raises(UserError, match=f"was trained with {next(iter(change))}"):
+        megatron.read(export, None)
 
 
 @pytest.mark.parametrize("name", CASES)

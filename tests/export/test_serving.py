@@ -48,6 +48,7 @@ def test_a_family_that_llama_cpp_holds_in_one_shape_is_pruned_to_one():
         ("gemma", {"runtimes": "gguf", "shape": "per-layer"}, "nearest is --shape uniform"),
         ("llama", {"runtimes": "gguf", "hidden_size": 1900}, "nearest is 1792"),
         ("llama", {"runtimes": "vllm", "serving_tp": 7}, "--serving-tp 7"),
+        ("llama", {"runtimes": "vllm", "serving_tp": 10**6}, "serving.tp"),
         ("llama", {"serving_tp": 2}, "needs --for vllm"),
         ("llama", {"runtimes": "onnx"}, "'vllm' or 'gguf'"),
     ],

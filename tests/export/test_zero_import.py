@@ -16,16 +16,16 @@ from tests.export.zero_ranks import Training, train_each
 
 SMALL = {"sub_group_size": 9000, "stage3_prefetch_bucket_size": 10**4, "stage3_param_persistence_threshold": 50}
 TRAININGS = {
-    "1": Training(1, frozen="layers.1.mlp"),
+    "1": Training(1, frozen="layers.1.mlp", goes_on=True),
     "1-bf16": Training(1, "bf16", "gpt2", config={"data_types": {"grad_accum_dtype": "fp32"}}),  # another optimizer
     "2-bf16": Training(
-        2, "bf16", frozen="layers.0", zero={"parameter_alignment": True}, sizes={"intermediate_size": 85}
+        2, "bf16", frozen="layers.0", zero={"parameter_alignment": True}, sizes={"intermediate_size": 85}, goes_on=True
     ),
     "round-robin": Training(2, "bf16", zero={"round_robin_gradients": True}),
     "2": Training(2, family="qwen3", wrapped=True),
     "2-fp16": Training(2, "fp16", frozen="norm"),
     "3": Training(3, family="phi3", frozen="embed_tokens", zero=SMALL),
-    "3-bf16": Training(3, "bf16", frozen="mlp.up_proj", wrapped=True, zero=SMALL),
+    "3-bf16": Training(3, "bf16", frozen="mlp.up_proj", wrapped=True, zero=SMALL, goes_on=True),
     "3-fp16": Training(3, "fp16", frozen="norm", zero=SMALL),
     "0": Training(0),
     "adapter": Training(2, adapter=True),
@@ -90,8 +90,9 @@ def test_only_the_weights_that_are_asked_for_are_read(root, monkeypatch, name):
     read, counts = StoredTensor.read, []
     monkeypatch.setattr(StoredTensor, "read", lambda tensor: counts.append(tensor.numel) or read(tensor))
     model = zero.read(root / name, None)
-    assert sum(counts) == 48  # one row, for its type
-    assert sum(tensor.numel() for tensor in model.weights.values()) == sum(counts) - 48
+    assert max(counts) <= 256  # samples, which tell types and steps
+    counts.clear()
+    assert sum(tensor.numel() for tensor in model.weights.values()) == sum(counts)
 
 
 def test_the_step_and_the_config_are_found(root, tmp_path):
@@ -166,6 +167,24 @@ def test_a_rank_from_another_run_is_refused(root, tmp_path, name, other):
     folder = copy(root, name, tmp_path)
     shutil.copyfile(next((root / other / TAG).glob(f"*{OPTIMIZER}")), folder / TAG / OPTIMIZER)
     with pytest.raises(UserError, match="different runs"):
+        zero.read(folder, None)
+
+
+@pytest.mark.parametrize(
+    ("name", "file", "evidence"),
+    [
+        ("1", OPTIMIZER, "its step is 2, and not 1"),
+        ("1", "mp_rank_00_model_states.pt", "different values for"),
+        ("2-bf16", f"bf16_{OPTIMIZER}", "its step is 2, and not 1"),
+        ("2-bf16", "mp_rank_00_model_states.pt", "different values for"),
+        ("3-bf16", f"bf16_{OPTIMIZER}", "its step is 2, and not 1"),
+        ("3-bf16", MODEL, "its global_steps is 2, and not 1"),
+    ],
+)
+def test_a_file_from_another_step_is_refused(root, tmp_path, name, file, evidence):
+    folder = copy(root, name, tmp_path)
+    shutil.copyfile(root / f"{name}-later" / "global_step2" / file, folder / TAG / file)
+    with pytest.raises(UserError, match=f"{file} .*from different steps.*{evidence}"):
         zero.read(folder, None)
 
 

@@ -19,6 +19,7 @@ class Training:
     frozen: str | None = None  # a part of these parameters' names
     wrapped: bool = False
     adapter: bool = False
+    goes_on: bool = False  # to a second checkpoint, in another folder
     sizes: dict = field(default_factory=dict)
     zero: dict = field(default_factory=dict)
     config: dict = field(default_factory=dict)
@@ -89,4 +90,8 @@ def train_each(root, trainings):
         if world.is_main:
             save_file(gathered, root / f"{name}.safetensors")
             save_file(working, root / f"{name}-working.safetensors")
+        if training.goes_on:
+            engine.backward(engine(ids, labels=ids).loss)
+            engine.step()
+            engine.save_checkpoint(root / f"{name}-later")
         engine.destroy()

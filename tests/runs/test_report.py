@@ -136,3 +136,9 @@ def test_bad_input_is_refused(runs, tmp_path):
         dsprune.write_report(tmp_path)
     with pytest.raises(dsprune.UserError, match=r"an \.html file"):
         dsprune.write_report(runs / "hasty", out=runs / "hasty/summary.json")
+
+
+def test_the_released_speeds_are_shown_without_a_spread(released):
+    stored = json.loads((released / "finished" / "showcase.json").read_text())
+    ratio = stored["pruned"]["decode_tokens_per_second"] / stored["dense"]["decode_tokens_per_second"]
+    assert f"{ratio:.2f}×, spread unknown" in Page(dsprune.write_report(released / "finished")).text

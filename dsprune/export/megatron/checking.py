@@ -44,7 +44,8 @@ def check(model: ModelSource, folder: Path) -> str:
     if (logits := _gpt_model_logits(folder, ids)) is None:
         return f"{exact}. GPTModel's process was killed, perhaps for lack of memory, so its logits were not compared."
     expected = reference.logits(source, ids)
-    error = float((logits[..., : expected.shape[-1]] - expected).abs().max())
+    found = logits.log_softmax(-1)[..., : expected.shape[-1]]  # so that any weight on the padding shows
+    error = float((found - expected.log_softmax(-1)).abs().max())
     if not error <= _TOLERANCE * float(expected.abs().max()):
         raise UserError(f"megatron-core's GPTModel gives logits that differ from the model's by up to {error:.2g}.")
     return f"{exact}, and megatron-core's GPTModel gives the same logits to {error:.1e} (float32, on the CPU)."

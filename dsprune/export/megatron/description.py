@@ -35,6 +35,7 @@ def describe(padded: Architecture, vocabulary: int, dtype: torch.dtype) -> dict[
         "transformer_config": config,
         "transformer_config_attributes": found.attributes,
         "gpt_model": found.model | {"vocab_size": vocabulary},
+        "unpadded_vocab_size": padded.vocabulary,
         "block_configs": list(map(_block, padded.layers)) if is_heterogeneous(padded) else None,
     }
 

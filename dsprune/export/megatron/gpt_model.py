@@ -50,12 +50,25 @@ def build(folder: str | Path, transformer_engine: bool = False, parallel_output:
         parallel_output=parallel_output,
         **described["gpt_model"],
     )
+    if model.post_process and (tokens := described.get("unpadded_vocab_size", model.vocab_size)) < model.vocab_size:
+        model.output_layer.register_forward_hook(partial(_mask_padding, tokens))
     return model.to(config.params_dtype)  # torch's norms ignore the config's
 
 
 def load(model: Any, folder: str | Path) -> Any:
     model.load_state_dict(dist_checkpointing.load(model.sharded_state_dict(), str(folder)))
     return model
+
+
+def _mask_padding(tokens: int, layer: Any, _inputs: Any, output: Any) -> Any:
+    """The vocabulary's padding gets no probability, and so no gradient. The logits may be this rank's share."""
+    logits, bias = output
+    width = logits.shape[-1]
+    first = 0 if width == layer.output_size else width * parallel_state.get_tensor_model_parallel_rank()
+    if first + width <= tokens:
+        return output
+    is_padding = torch.arange(first, first + width, device=logits.device) >= tokens
+    return logits.masked_fill(is_padding, torch.finfo(logits.dtype).min), bias
 
 
 def _config(described: dict[str, Any], changes: dict[str, Any]) -> Any:

@@ -9,6 +9,7 @@ from dsprune.export.megatron.description import DESCRIPTION, own_description
 from dsprune.export.megatron.features import features
 from dsprune.export.megatron.folding import unfolded
 from dsprune.export.megatron.parameters import EMBEDDINGS, FC2, PROJECTION, from_megatron, stored_layers
+from dsprune.export.megatron.training_arguments import check_arguments
 from dsprune.models.folder import fetch_description, read_architecture
 from dsprune.models.source import ModelSource
 from dsprune.units.padding import unpad_model
@@ -27,7 +28,7 @@ def read(folder: Path, like: str | None = None) -> ModelSource:
     stored = read_checkpoint(folder)
     described = own_description(folder) or _description_of(like, folder)
     own = read_architecture(described, str(described))
-    features(own)  # refuses what no GPTModel can have been
+    check_arguments(folder, features(own))
     matrices = (key for key in stored if key.endswith((f"{PROJECTION}.weight", f"{FC2}.weight")))
     layers = stored_layers(stored.shapes, own, str(folder))
     padded = own if layers == own.layers else own.with_layers(layers)

@@ -36,7 +36,9 @@ def served(architecture: Architecture, tp: int = DEFAULT_TP) -> list[LayerShape]
 
 
 def served_vocabulary(architecture: Architecture, tp: int) -> int:
-    return rounded_up(architecture.vocabulary, _VOCABULARY_STEP * tp)
+    """Padded only where the ranks cannot share it as it is."""
+    rows = architecture.vocabulary
+    return rounded_up(rows, _VOCABULARY_STEP * tp) if rows % tp else rows
 
 
 def declared(layers: Sequence[LayerShape]) -> LayerShape:

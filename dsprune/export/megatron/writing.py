@@ -50,7 +50,9 @@ def _changes(own: Architecture, padded: Architecture, vocabulary: int) -> list[s
             "GPTModel's layers all have the same number of heads, and the ranks must divide every size."
         )
     if vocabulary > own.vocabulary:
-        notes.append(f"Zeros pad the vocabulary from {own.vocabulary:,} to {vocabulary:,}. Ignore those logits.")
+        notes.append(
+            f"The vocabulary is padded from {own.vocabulary:,} to {vocabulary:,}. {_BUILDER.name} masks the padding."
+        )
     if found.attention_bias != found.ffn_bias:
         notes.append(
             f"The {'FFNs have' if found.attention_bias else 'attention has'} biases of zero, since GPTModel has them "

@@ -18,9 +18,11 @@ from dsprune.errors import UserError, blaming
 from dsprune.export.pickles import StoredTensor, load_saved
 from dsprune.export.stitching import Run, stitched
 from dsprune.export.zero.files import of_every_rank, rank_files, split_model
+from dsprune.export.zero.steps import check_one_step, mixed_steps
 from dsprune.models.weights import Tensors
 
 _UNPARTITIONED = "mp_rank_00_model_states.pt"  # below stage 3
+_SAMPLE = 256  # elements of each parameter in each rank's file, to compare with the working weights
 
 
 class Parameter(NamedTuple):
@@ -76,24 +78,44 @@ def _masters(tag: Path, state: Mapping[str, Any]) -> dict[str, Parameter]:
         say(f"{tag} has no ZeRO optimizer files, so its weights are read in the precision that they were trained in.")
         return {}
     optimizers, found = _optimizers(tag, "single_partition_of_fp32_groups"), {}
-    gaps = optimizers[0].get("param_alignment_paddings")
+    gaps = next(iter(optimizers.values())).get("param_alignment_paddings")
     for group, shapes in enumerate(state["param_shapes"]):
-        flat = [_run(optimizer["single_partition_of_fp32_groups"][group]) for optimizer in optimizers]
-        start = end = 0
+        flat = [_run(optimizer["single_partition_of_fp32_groups"][group]) for optimizer in optimizers.values()]
+        start, end, starts = 0, 0, {}
         for at, (name, shape) in enumerate(shapes.items()):
-            end = start + math.prod(shape)
+            starts[name], end = start, start + math.prod(shape)
             found[name] = Parameter(torch.Size(shape), [Run(partial(stitched, flat), start, end - start)])
             start = end + (gaps[group][at] if gaps else 0)
         # The end may be padded, so that each rank has an even number.
         if not end <= (held := _length(flat)) < start + 2 * len(optimizers):
             raise _wrong_size(tag, held, end)
+        _check_against_working(dict(zip(optimizers, flat, strict=True)), starts, state["module"], tag / _UNPARTITIONED)
     return found
+
+
+def _check_against_working(
+    partitions: Mapping[Path, Run], starts: Mapping[str, int], module: Mapping[str, Any], module_path: Path
+) -> None:
+    """At any one step, the working weights are the masters rounded. `starts` are places in the group's flat tensor."""
+    offset = 0
+    for path, partition in partitions.items():
+        for name, start in starts.items():
+            if not isinstance(working := module.get(name), StoredTensor):
+                continue
+            first, last = max(start, offset), min(start + working.numel, offset + partition.length)
+            if first < last:
+                stop = min(first + _SAMPLE, last)
+                master = partition.read(first - offset, stop - offset).to(working.dtype).float()
+                if not torch.allclose(master, _run(working).read(first - start, stop - start), 0, 0, equal_nan=True):
+                    raise mixed_steps(path, module_path, f"they hold different values for {name}")
+        offset += partition.length
 
 
 def _stage3_masters(tag: Path, state: Mapping[str, Any]) -> dict[str, Parameter]:
     if not state["param_shapes"]:  # an engine with no optimizer
         return {}
-    flats = [list(map(_run, optimizer["fp32_flat_groups"])) for optimizer in _optimizers(tag, "fp32_flat_groups")]
+    optimizers = _optimizers(tag, "fp32_flat_groups").values()
+    flats = [list(map(_run, optimizer["fp32_flat_groups"])) for optimizer in optimizers]
     readers, found, start = [partial(stitched, flat) for flat in flats], {}, 0
     for shapes in state["param_shapes"]:
         for name, shape in shapes.items():
@@ -106,21 +128,22 @@ def _stage3_masters(tag: Path, state: Mapping[str, Any]) -> dict[str, Parameter]
 
 
 def _frozen_in_pieces(tag: Path, state: Mapping[str, Any]) -> dict[str, Parameter]:
-    paths = of_every_rank(tag, "model", state["dp_world_size"])
+    states = {path: load_saved(path) for path in of_every_rank(tag, "model", state["dp_world_size"])}
+    check_one_step(states)
     found = {name: Parameter(torch.Size(shape), []) for name, shape in (state.get("frozen_param_shapes") or {}).items()}
-    for path in paths if found else ():
+    for path in states if found else ():
         with blaming(f"{path} lacks a part of the frozen parameter"):
-            pieces = load_saved(path)["frozen_param_fragments"]
+            pieces = states[path]["frozen_param_fragments"]
             for name, parameter in found.items():
                 if not isinstance(pieces[name], StoredTensor):
                     raise UserError(f"{path}: {name} is quantized, or otherwise not a plain floating-point tensor.")
-                if pieces[name].numel < parameter.shape.numel() / len(paths):
+                if pieces[name].numel < parameter.shape.numel() / len(states):
                     raise KeyError(name)
                 parameter.runs.append(_run(pieces[name]))
     return found
 
 
-def _optimizers(tag: Path, masters: str) -> list[dict[str, Any]]:
+def _optimizers(tag: Path, masters: str) -> dict[Path, dict[str, Any]]:
     """Each rank's state. Its tensors, Adam's moments among them, stay on disk."""
 
     def load(path: Path) -> tuple[dict[str, Any], int]:
@@ -134,12 +157,13 @@ def _optimizers(tag: Path, masters: str) -> list[dict[str, Any]]:
     if not (present := rank_files(tag, "optim")):
         raise UserError(f"{tag} has no *_optim_states.pt, and under ZeRO stage 3 the weights are in those files.")
     first = present[min(present)]
-    ranks, optimizers = load(first)[1], []
+    ranks, optimizers = load(first)[1], {}
     for path in of_every_rank(tag, "optim", ranks):
         optimizer, stated = load(path)
         if stated != ranks:
             raise UserError(f"{path} is from a run on {stated} ranks, and {first.name} from one on {ranks}.")
-        optimizers.append(optimizer)
+        optimizers[path] = optimizer
+    check_one_step(optimizers)
     return optimizers
 
 
