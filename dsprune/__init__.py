@@ -14,6 +14,7 @@ if TYPE_CHECKING:
     from dsprune.planning import plan
     from dsprune.reporting import write_report
 
+__version__ = "0.2.0"
 __all__ = ["GNCLOpt", "UserError", "evaluate", "export_model", "fit_budget", "plan", "prune", "write_report"]
 _HOMES = {
     "GNCLOpt": "dsprune.digs.hook",
@@ -29,4 +30,9 @@ _HOMES = {
 def __getattr__(name: str) -> Any:
     if name not in _HOMES:
         raise AttributeError(f"module 'dsprune' has no attribute {name!r}")
-    return getattr(importlib.import_module(_HOMES[name]), name)
+    found = getattr(importlib.import_module(_HOMES[name]), name)
+    if isinstance(found, type):
+        return found
+    from dsprune.isolation import process_left_as_found
+
+    return process_left_as_found()(found)

@@ -2,19 +2,20 @@
 
 import difflib
 import re
+import textwrap
 from collections.abc import Iterator, Mapping
 from datetime import timedelta
 from decimal import Decimal
 from pathlib import Path
 from typing import Annotated, Any, Literal, Self
 
-import yaml
 from pydantic import BaseModel, BeforeValidator, ConfigDict, Field, ValidationError, model_validator
 
-from dsprune import files
-from dsprune.errors import UserError, blaming
+from dsprune.errors import UserError
 
 _SCALES = {"": 1, "k": 10**3, "m": 10**6, "b": 10**9, "g": 10**9, "t": 10**12}
+MOST_COUNTED = 10**15
+MOST_RANKS_A_LAYER = 256
 _SECONDS = {"s": 1, "m": 60, "h": 3600}
 
 
@@ -28,7 +29,7 @@ def parse_count(value: Any) -> Any:
 
 
 def _parse_interval(value: Any) -> str:
-    if not re.fullmatch(r"[1-9]\d*[smh]?", str(value)):
+    if not re.fullmatch(r"[1-9]\d{0,8}[smh]?", str(value)):
         raise ValueError("write a number of steps, or a time such as 90s, 30m or 2h")
     return str(value)
 
@@ -55,9 +56,13 @@ def _path_as_text(value: Any) -> Any:
     return str(value) if isinstance(value, Path) else value
 
 
-Count = Annotated[int, BeforeValidator(parse_count), Field(gt=0)]
-Budget = Annotated[int, BeforeValidator(parse_count), Field(ge=0)]
-Steps = Annotated[int, Field(ge=0)]
+Count = Annotated[int, Field(gt=0, le=MOST_COUNTED), BeforeValidator(parse_count)]
+Budget = Annotated[int, Field(ge=0, le=MOST_COUNTED), BeforeValidator(parse_count)]
+Steps = Annotated[int, Field(ge=0, le=MOST_COUNTED)]
+# Limits on what is listed or held whole, so that a slip of a suffix is refused before it fills the memory.
+HeldTokens = Annotated[Count, Field(le=2**26)]
+WrittenTokens = Annotated[Count, Field(le=10**9)]
+SplitRanks = Annotated[Count, Field(le=MOST_RANKS_A_LAYER)]
 Positive = Annotated[float, Field(gt=0)]
 NonNegative = Annotated[float, Field(ge=0)]
 Share = Annotated[float, Field(gt=0, lt=1)]
@@ -88,7 +93,7 @@ class TrainSettings(Section):
     clip: NonNegative = Field(1.0, description="Largest norm of the weights' gradient; 0 turns clipping off.")
     freeze_embeddings: bool = _by_rule("Leave the embeddings and the output head as they are.")
     dense_steps: Steps = _by_rule("Steps of distillation before pruning starts.")
-    validation_tokens: Count = _by_rule("Most held-out tokens that are scored.")
+    validation_tokens: HeldTokens = _by_rule("Most held-out tokens that are scored.")
     cross_entropy: Annotated[float, Field(ge=0, le=1)] = Field(
         0.0, description="Share of the loss that is cross-entropy on the text. The rest is KL from the teacher."
     )
@@ -97,7 +102,8 @@ class TrainSettings(Section):
     )
     top_k: Count = _by_rule("How many of those are kept for each position.")
     fp8_teacher: bool = Field(False, description="Multiply in FP8 in the teacher's blocks. Faster on Hopper and later.")
-    own_text_tokens: Count = _by_rule("Tokens that the model writes, besides those held out.")
+    own_text_tokens: WrittenTokens = _by_rule("Tokens that the model writes, besides those held out.")
+    max_epochs: Positive = Field(20.0, description="A budget that would repeat the data more often is refused.")
 
 
 class SftSettings(Section):
@@ -147,9 +153,9 @@ class L0Settings(Section):
 class CoCurveSettings(Section):
     protocol: Literal["rounds", "published"] = _by_rule("`rounds`, or `published` for the paper's.")
     step: Annotated[float, Field(ge=0.01, le=1)] = _by_rule("Sparsity gained between two measurements.")
-    curvature_tokens: Count = _by_rule("Tokens for each measurement, and for each refit but the last.")
+    curvature_tokens: HeldTokens = _by_rule("Tokens for each measurement, and for each refit but the last.")
     refit_tokens: Count = _by_rule("Tokens for the last refit, and for those of milestones.")
-    batch_tokens: Count = _by_rule("Tokens that are run at once, over all ranks, and in a step of the refit.")
+    batch_tokens: HeldTokens = _by_rule("Tokens that are run at once, over all ranks, and in a step of the refit.")
     refit_lr: NonNegative = _by_rule(
         "The refit's step size, relative to the weights; 0 refits output projections only."
     )
@@ -161,7 +167,7 @@ class PublishedSettings(Section):
     route: Literal["ablation", "backward"] = _by_rule("How the Fisher matrix is measured.")
     repair: Literal["none", "obs", "refine"] = _by_rule("`obs` refits; `refine` also chooses FFN channels afresh.")
     interaction: Annotated[float, Field(ge=0, le=1)] | None = Field(None, description="A fixed γ. Unset: chosen.")
-    selection_tokens: Count = _by_rule("Tokens on which γ is chosen.")
+    selection_tokens: HeldTokens = _by_rule("Tokens on which γ is chosen.")
     ffn_groups: Count = _by_rule("Units in each FFN.")
     protected_layers: Steps = _by_rule("Layers at each end that stay whole.")
     layer_cap: Annotated[float, Field(ge=1)] = _by_rule("Most that a layer loses, as a multiple of the sparsity.")
@@ -181,44 +187,50 @@ class RuntimeSettings(Section):
 
 
 class Settings(Section):
-    model: Location = Field(description="A model folder, or a name on the Hugging Face Hub.")
-    out: Location = Field(description="The run's folder.")
-    sparsity: Share = _by_rule("Share of the attention and FFN weights to remove, such as 0.3.")
-    params: Count | None = Field(None, description="Instead: the parameters that the whole model keeps, such as 100M.")
-    target_config: Location | None = Field(None, description="Instead: a model or config.json whose sizes to take.")
-    shape: Literal["per-layer", "uniform"] = _by_rule("`per-layer` (best quality), or `uniform` for a stock config.")
+    model: Location = Field(description="A model or PEFT adapter: a folder, or a name on the Hugging Face Hub.")
+    out: Location = Field(description="The run's folder, new or empty. The pruned model will be in its `model/`.")
+    sparsity: Share = _by_rule("Share of the attention and feed-forward weights to remove, such as 0.3.")
+    params: Count | None = Field(None, description="Or the size of the whole result in parameters, such as 100M.")
+    target_config: Location | None = Field(None, description="Or a model or config.json whose sizes to take.")
+    shape: Literal["per-layer", "uniform"] = _by_rule(
+        "`per-layer`, the default, keeps the most quality and loads with `trust_remote_code=True`. "
+        "`uniform` makes all layers alike, and loads like the original."
+    )
     layers: Count | None = Field(None, description="Layers to keep. Unset: all.")
-    hidden_size: Count | None = Field(None, description="Channels of the residual stream to keep. Unset: all.")
+    hidden_size: Count | None = Field(None, description="Hidden size to keep. Unset: all of it.")
     runtimes: Annotated[list[Runtime], BeforeValidator(split_at_commas)] = Field(
         [], description="`vllm`, `gguf` or `vllm,gguf`: keep to shapes that these serve and quantize well."
     )
-    serving_tp: Count = Field(1, description="With `--for vllm`, the GPUs over which the result must split.")
-    tokens: Budget = Field(0, description="All the training tokens that the run may spend, such as 250k or 100B.")
+    serving_tp: SplitRanks = Field(1, description="With `--for vllm`, the GPUs over which the result must split.")
+    tokens: Budget = Field(0, description="Tokens to train on, such as 250k or 100B. More give a better model.")
     method: Literal["cocurve", "digs", "cocurve+digs", "l0-dual"] = _by_rule(
-        "`cocurve`, `digs`, `cocurve+digs`, the baseline `l0-dual`, or `auto` to choose by the budget."
+        "`auto` chooses by the budget. `cocurve` measures what to remove, `digs` learns it while training, "
+        "`cocurve+digs` does both, and `l0-dual` is a baseline for comparisons."
     )
     data: Annotated[list[Location], BeforeValidator(_listed)] = Field(
-        [], description="Files, folders, patterns or URLs. Without any, the model writes its own text."
+        [],
+        description="Texts or conversations like those that the model will see: files, folders, patterns, URLs or "
+        "Hugging Face data sets. Without any, the model writes its own.",
     )
     data_weights: Annotated[list[Positive], BeforeValidator(_listed)] | None = Field(
-        None, description="A relative share of the rows for each entry of `--data`. Unset: mixed by size."
+        None, description="A relative share for each entry of `--data`. Unset: mixed by size."
     )
-    own_text: Annotated[float, Field(ge=0, le=1)] = _by_rule("Share of the rows that the model writes itself.")
-    field: str | None = Field(None, description="The field of the data that holds the text or conversation.")
-    teacher: Location | None = Field(None, description="Another model with the same tokenizer to distil from.")
-    curvature: Location | None = Field(None, description="An earlier run whose curvature and own text are reused.")
-    fork: Location | None = Field(None, description="A checkpoint to go on from, with another budget, data or lr.")
+    own_text: Annotated[float, Field(ge=0, le=1)] = _by_rule("Share of the data that the model writes itself.")
+    field: str | None = Field(None, description="The field or column that holds the text, if it has an unusual name.")
+    teacher: Location | None = Field(None, description="Learn from this model, which has the same tokenizer.")
+    curvature: Location | None = Field(None, description="An earlier run whose measurements are reused.")
+    fork: Location | None = Field(None, description="A checkpoint to go on from, with more tokens or other data.")
     milestones: Annotated[list[Share], BeforeValidator(_listed)] = Field(
         [], description="Lower sparsities at which a model is saved on the way."
     )
     seq_len: Annotated[Count, Field(ge=2)] = _by_rule("Tokens in a sequence.")
-    batch_tokens: Count = _by_rule("Tokens in a step, over all ranks.")
-    micro_batch: Count = _by_rule("Sequences that a rank runs at once.")
-    tp: Count = Field(1, description="Ranks over which each layer is split. ZeRO-3 shards over the rest.")
-    dtype: DTypeName = _by_rule("Type of the working weights. Masters and gates are float32.")
-    seed: Annotated[int, Field(ge=0, lt=2**32)] = Field(0, description="Seeds the data order and the gates' noise.")
+    batch_tokens: HeldTokens = _by_rule("Tokens in a training step, over all GPUs.")
+    micro_batch: Count = _by_rule("Sequences that a GPU runs at once.")
+    tp: SplitRanks = Field(1, description="GPUs over which each layer is split (tensor parallelism).")
+    dtype: DTypeName = _by_rule("`bfloat16` or `float32`, for computing. The result keeps its original types.")
+    seed: Annotated[int, Field(ge=0, lt=2**32)] = Field(0, description="Seeds all that is random.")
     checkpoint_every: Annotated[str, BeforeValidator(_parse_interval)] = Field(
-        "15m", description="Steps, or a time such as 30m."
+        "15m", description="How often training is saved: steps, or a time such as 30m."
     )
     ds_config: Location | None = Field(None, description="Your own DeepSpeed JSON.")
     align: Count = _by_rule("FFN widths are multiples of this.")
@@ -344,19 +356,6 @@ def parse_settings(values: Mapping[str, Any]) -> Settings:
         raise UserError("\n".join(_explain(problem) for problem in error.errors())) from error
 
 
-def read_settings_file(path: Path) -> dict[str, Any]:
-    with blaming(f"Cannot read the settings in {path}"):
-        tree = yaml.safe_load(path.read_bytes())
-    if not isinstance(tree, dict):
-        raise UserError(f"{path} should hold settings, one `name: value` a line.")
-    return dict(flatten(tree))
-
-
-def write_settings_file(path: Path, tree: Mapping[str, Any]) -> None:
-    with files.atomic(path) as partial:
-        partial.write_text(yaml.safe_dump(tree, sort_keys=False))
-
-
 def _suggestion(key: str, known: Mapping[str, Any]) -> str:
     spellings = {name.rpartition(".")[2]: name for name in known} | {name: name for name in known}
     close = difflib.get_close_matches(key, spellings, n=1)
@@ -369,4 +368,6 @@ def _explain(problem: Any) -> str:
     if problem["type"] == "missing" and key in Settings.model_fields:
         name = "MODEL" if key == "model" else flag(key)
         return f"{name} is required. {Settings.model_fields[key].description}"
-    return f"{key} cannot be {problem['input']}: {cause[0].lower()}{cause[1:]}." if key else f"The {cause}."
+    given = textwrap.shorten(str(problem["input"]), 200)
+    cause = re.sub(r"\b\d{5,}$", lambda limit: f"{int(limit[0]):,}", cause)
+    return f"{key} cannot be {given}: {cause[0].lower()}{cause[1:]}." if key else f"The {cause}."

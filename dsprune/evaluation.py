@@ -2,17 +2,21 @@
 
 import tempfile
 from collections.abc import Sequence
+from contextlib import ExitStack
 from pathlib import Path
 from typing import Any
 
 import torch
 
-from dsprune.config import DTypeName, ImageSettings, parse_settings, split_at_commas
+from dsprune.config import DTypeName, ImageSettings, Settings, parse_settings, split_at_commas
 from dsprune.console import short, table
 from dsprune.data import Batch, Corpus, Imaging, check_sources, prepare
 from dsprune.distill.pair import Pair, Quality, micro_batches
 from dsprune.errors import UserError
+from dsprune.in_memory import InMemory
 from dsprune.models.folder import open_model
+from dsprune.models.hub import pinned
+from dsprune.models.source import ModelSource
 from dsprune.models.tokenizer import check_same_tokenizer, open_tokenizer
 from dsprune.models.tower import Tower
 from dsprune.parallel.hardware import check_fits, fast_dtype, reuse_freed_memory
@@ -22,13 +26,15 @@ from dsprune.run_folder import RunFolder
 from dsprune.units.layout import prunable
 
 _PASS_TOKENS = 2048
+_ROLES = "pruned", "dense"
 
 
 def evaluate(
-    pruned: str | Path,
+    pruned: Any,
     *,
-    dense: str | Path | None = None,
-    data: Sequence[str | Path] | str | Path | None = None,
+    dense: Any = None,
+    tokenizer: Any = None,
+    data: Any = None,
     field: str | None = None,
     seq_len: int | None = None,
     tokens: int = 65536,
@@ -41,48 +47,79 @@ def evaluate(
 ) -> dict[str, Any]:
     """Quality, size and speed. For a run, or a model inside one, `dense` and `data` default to the run's own.
 
+    Models and data may be in memory, as for `prune`.
     `tasks` are lm-eval's, or those in `include_path`, with at most `limit` examples each and `shots` in each prompt.
     """
     task_names = split_at_commas(tasks)
     if not task_names and (include_path or limit or shots is not None):
         raise UserError("--include-path, --limit and --shots need --tasks.")
-    path = Path(pruned)
-    runs = (RunFolder(folder) for folder in [path, *path.absolute().parents[:2]] if path.is_dir())
-    images = ImageSettings.model_validate({})
-    if run := next((run for run in runs if run.marker.is_file() and run.begun_with()), None):
-        settings = run.begun_with() or {}
-        images = parse_settings(settings | {"out": run.path}).images
-        dense, seq_len = dense or settings["model"], seq_len or settings["seq_len"]
-        if run.path == path and not (path := run.model).is_dir():
-            raise UserError(f"The run in {pruned} has not finished. Repeat its command to resume it.")
-    if not dense or not (data or run):
-        raise UserError(f"{pruned} is not part of a dsprune run, so both --dense and --data are needed.")
-    names = str(path) if run else str(pruned), str(dense)
-    sources = [open_model(name) for name in names]
-    check_same_tokenizer(*names)
-    downstream = Tasks(task_names, include_path, limit, shots) if task_names else None
-    seq_len = seq_len or 256
     device = torch.device("cuda" if torch.cuda.is_available() else "cpu")
-    reuse_freed_memory(device)
     dtype = dtype or fast_dtype(device)
-    check_fits(sum(source.architecture.parameters for source in sources), dtype, device, "The two models need")
-    with tempfile.TemporaryDirectory() as folder:  # images are read from it as they are scored
+    with tempfile.TemporaryDirectory() as folder, ExitStack() as stack:
+        in_memory = InMemory(Path(folder, "inputs"), tokenizer)
+        pruned, dense, data = in_memory.model("pruned", pruned), in_memory.model("dense", dense), in_memory.data(data)
+        stack.enter_context(in_memory.written())
+        run = _run_around(Path(pruned))
+        if not run and not (dense and data):
+            raise UserError(f"{pruned} is not part of a dsprune run, so both --dense and --data are needed.")
+        if run and run.path == Path(pruned) and not (pruned := run.model).is_dir():
+            raise UserError(f"The run in {run.path} has not finished. Repeat its command to resume it.")
+        stack.enter_context(pinned(run.revisions() if run else {}))
+        names = str(pruned), str(dense or (run and _dense_of(run)))
+        sources = [open_model(name) for name in names]
+        check_same_tokenizer(*names)
+        downstream = Tasks(task_names, include_path, limit, shots) if task_names else None
+        check_fits(sum(source.architecture.parameters for source in sources), dtype, device, "The two models need")
+        settings = parse_settings((run.begun_with() or {}) | {"out": run.path}) if run else None
+        seq_len = _seq_len(seq_len, settings, sources)
         if data:
-            files = [str(data)] if isinstance(data, str | Path) else [str(file) for file in data]
-            check_sources(files)
-            imaging = Imaging.of(sources[1].folder, images.max_pixels, images.most_bad)
-            prepare(files, open_tokenizer(names[1]), Path(folder), field=field, tokens=tokens, imaging=imaging)
-            rows = Corpus(Path(folder)).sample(seq_len, tokens)
-        elif run:
-            rows = run.text(parse_settings(settings | {"out": run.path})).held_out(tokens, seq_len)
+            paths = [str(data)] if isinstance(data, str | Path) else list(map(str, data))
+            check_sources(paths)
+            images = settings.images if settings else ImageSettings.model_validate({})
+            imaging, packed = Imaging.of(sources[1].folder, images.max_pixels, images.most_bad), Path(folder, "data")
+            prepare(paths, open_tokenizer(names[1]), packed, field=field, tokens=tokens, imaging=imaging, scoring=True)
+            rows = Corpus(packed).sample(seq_len, tokens)
+        elif run and settings:
+            rows = run.text(settings).held_out(tokens, seq_len)
         if any(rows.pictures) and not sources[0].architecture.vision_ffn:
             raise UserError(f"The data has images, and {names[0]} takes none.")
-        student, teacher = models = [load_for_serving(source, getattr(torch, dtype), device) for source in sources]
-        towers = [Tower.of(source, getattr(torch, dtype), device) for source in sources]
-        quality = score(Pair(student, teacher, towers), rows, device)
-    vision = sources[0].architecture.vision_ffn != sources[1].architecture.vision_ffn
+        reuse_freed_memory(device)
+        models = [load_for_serving(source, getattr(torch, dtype), device) for source in sources]
+        result = _compared(sources, models, rows, dtype, device)
+        for role, model, name in zip(_ROLES, models, names, strict=True):
+            if downstream:
+                result[role]["tasks"] = downstream.scores(model, open_tokenizer(name), batch_size)
+    return result
+
+
+def _run_around(path: Path) -> RunFolder | None:
+    runs = (RunFolder(folder) for folder in [path, *path.absolute().parents[:2]] if path.is_dir())
+    return next((run for run in runs if run.marker.is_file() and run.begun_with()), None)
+
+
+def _dense_of(run: RunFolder) -> str:
+    try:
+        return run.dense_model()
+    except UserError as error:
+        raise UserError(f"{error} Name the model to compare with as --dense.") from error
+
+
+def _seq_len(asked: int | None, settings: Settings | None, sources: Sequence[ModelSource]) -> int:
+    most = min(source.architecture.positions for source in sources)
+    if asked is not None and not 2 <= asked <= most:
+        raise UserError(f"--seq-len must be from 2 to the {most:,} positions that the models have, not {asked:,}.")
+    return asked or min(settings.seq_len if settings else 256, most)
+
+
+def _compared(
+    sources: Sequence[ModelSource], models: Sequence[Any], rows: Batch, dtype: DTypeName, device: torch.device
+) -> dict[str, Any]:
+    pruned, dense = (source.architecture for source in sources)
+    towers = [Tower.of(source, getattr(torch, dtype), device) for source in sources]
+    quality = score(Pair(models[0], models[1], towers), rows, device)
+    vision = pruned.vision_ffn != dense.vision_ffn
     result: dict[str, Any] = {
-        "sparsity": 1 - prunable(sources[0].architecture, vision) / prunable(sources[1].architecture, vision),
+        "sparsity": 1 - prunable(pruned, vision) / prunable(dense, vision),
         "kl": quality.kl,
         "top1_agreement": quality.top1_agreement,
         "scored_tokens": quality.scored_tokens,
@@ -91,13 +128,10 @@ def evaluate(
     }
     perplexities = quality.perplexity, quality.teacher_perplexity
     for role, source, perplexity, speeds in zip(
-        ("pruned", "dense"), sources, perplexities, serving_speeds(models, device), strict=True
+        _ROLES, sources, perplexities, serving_speeds(models, device), strict=True
     ):
         count = source.architecture.parameters
         result[role] = {"perplexity": perplexity, "parameters": count, "bytes": count * source.dtype.itemsize, **speeds}
-    if downstream:
-        for role, model, name in zip(("pruned", "dense"), models, names, strict=True):
-            result[role]["tasks"] = downstream.scores(model, open_tokenizer(name), batch_size)
     return result
 
 

@@ -5,10 +5,11 @@ from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
 
-from dsprune.config import Settings, flatten, parse_settings
+from dsprune.config import MOST_COUNTED, Settings, flatten, parse_settings
 from dsprune.console import say
 from dsprune.errors import UserError, blaming
 from dsprune.manifest import SLICED_STAGES, read_manifest
+from dsprune.moving import found_again
 
 PARENT = "parent"  # in the fork's folder, the checkpoint as it came, until the fork has one of its own
 # What the checkpoint's tensors embody.
@@ -38,12 +39,13 @@ def settings_from(values: Mapping[str, Any]) -> Settings:
         with blaming(f"Cannot read {out / 'run.json'}"):
             asked = json.loads((out / "run.json").read_bytes())["asked"]
         if any(out.glob("checkpoints/step-*")):
-            return parse_settings(asked | given)
-        if asked.get("fork") == given["fork"] and (out / PARENT).is_dir():
+            return parse_settings(_moved(asked, out) | given)
+        if found_again(asked.get("fork", ""), out) == given["fork"] and (out / PARENT).is_dir():
             folder = out / PARENT
     with blaming(f"--from {folder} is not a checkpoint, such as RUN/checkpoints/step-000001000"):
         manifest = read_manifest(folder)
-    parent, state = parse_settings(manifest["run"]["settings"] | {"out": out}), manifest["state"]
+    run = out if folder == out / PARENT else folder.parents[1]
+    parent, state = parse_settings(_moved(manifest["run"]["settings"], run) | {"out": out}), manifest["state"]
     defaults = {key: value for key, value in parent.given().items() if key not in _outdated(parent, given)}
     defaults["milestones"] = [each for each in parent.milestones if each > _reached(state, parent)]
     settings = parse_settings(defaults | given)
@@ -68,18 +70,26 @@ def state_of_fork(manifest: dict[str, Any], record: Mapping[str, Any]) -> dict[s
     return manifest["state"] | {"progress": progress}
 
 
+def _moved(stored: Mapping[str, Any], run: Path) -> dict[str, Any]:
+    """With the inputs where they are now."""
+    keys = stored.keys() & {"model", "teacher", "train.teacher_cache"}
+    data = {"data": [found_again(source, run) for source in stored["data"]]} if "data" in stored else {}
+    return {**stored, **{key: found_again(stored[key], run) for key in keys}, **data}
+
+
 def _outdated(parent: Settings, given: Mapping[str, Any]) -> set[str]:
     """The parent's settings that mean nothing beside those given."""
     outdated = {"out"}
     if "data" in given:
         sources = parse_settings(parent.given() | {"data": given["data"], "data_weights": None}).data
-        if [each if "://" in each else str(Path(each).expanduser().absolute()) for each in sources] != parent.data:
+        absolute = [each if each in parent.data else str(Path(each).expanduser().absolute()) for each in sources]
+        if absolute != parent.data:
             outdated |= {"data_weights", "field"}
         if not parent.data:
             outdated.add("own_text")
     if (
         "sft.tokens" in given
-        and not parse_settings(parent.given() | {"tokens": 2**62, "sft.tokens": given["sft.tokens"]}).sft.tokens
+        and not parse_settings(parent.given() | {"tokens": MOST_COUNTED, "sft.tokens": given["sft.tokens"]}).sft.tokens
     ):
         outdated.add("sft.lr")
     if "own_text" in outdated or given.keys() & {"tokens", "own_text"}:

@@ -43,6 +43,14 @@ def settle_goal(settings: Settings, origin: Architecture) -> tuple[Settings, Goa
     return settings.with_defaults({"sparsity": goal.sparsity, "align": goal.align}), goal
 
 
+def check_alignment(settings: Settings, origin: Architecture) -> None:
+    if settings.align and settings.align >= (widest := max(layer.ffn for layer in origin.layers)) > 1:
+        raise UserError(
+            f"align={settings.align} leaves no way to narrow an FFN of {widest}, so the cut would fall on attention "
+            f"alone. Give at most {widest // 2}."
+        )
+
+
 def _with_target_sizes(settings: Settings, name: str) -> Settings:
     if settings.target.source == name and all(dict(settings.target).values()):
         return settings

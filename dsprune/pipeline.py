@@ -9,12 +9,13 @@ from typing import Any
 
 from dsprune import disk, files, serving
 from dsprune.assessment import assess
-from dsprune.config import Settings, write_settings_file
+from dsprune.config import Settings
 from dsprune.console import say
 from dsprune.distill.checkpoint import StudentState
 from dsprune.errors import UserError, blaming
 from dsprune.export.hf import export_hf
 from dsprune.forking import settings_from
+from dsprune.in_memory import InMemory
 from dsprune.jobs import first_student, write_own_text
 from dsprune.models.folder import open_model
 from dsprune.opening import begin, opened
@@ -26,6 +27,7 @@ from dsprune.report.card import write_card
 from dsprune.report.history import History
 from dsprune.report.outcome import sizes
 from dsprune.run_folder import RunFolder
+from dsprune.settings_file import write_settings_file
 from dsprune.units.layout import Units
 from dsprune.units.mask_file import write_mask
 
@@ -38,18 +40,20 @@ _NO_TRAINING: dict[str, Any] = {
 }
 
 
-def prune(model: str | Path | None = None, *, dry_run: bool = False, **settings: Any) -> dict[str, Any]:
+def prune(model: Any = None, *, tokenizer: Any = None, dry_run: bool = False, **settings: Any) -> dict[str, Any]:
     """Prune a model, or resume doing so, and return the run's summary. Under a launcher, every rank calls it.
 
     Takes the settings of docs/settings.md: `prune(name, sparsity=0.3, tokens="250k", out="run", train={"lr": 1e-4})`.
-    With `dry_run`, it rehearses the run and returns what it measured.
+    `model` and `teacher` may be in memory, with their `tokenizer`. `data` may be a `datasets.Dataset`, or a list of
+    texts, conversations or records. With `dry_run`, it rehearses the run and returns what it measured.
     """
-    return prune_with(settings_from({"model": model, **settings}), dry_run)
+    in_memory = InMemory(RunFolder(Path(str(settings.get("out")))).inputs, tokenizer)
+    return prune_with(settings_from(in_memory.settings({"model": model, **settings})), dry_run, in_memory)
 
 
-def prune_with(settings: Settings, dry_run: bool) -> dict[str, Any]:
+def prune_with(settings: Settings, dry_run: bool, in_memory: InMemory | None = None) -> dict[str, Any]:
     started = time.perf_counter()
-    with opened(settings, dry_run) as (job, run, world):
+    with opened(settings, dry_run, in_memory) as (job, run, world):
         if dry_run:
             result = _rehearse(job, run, world)
         elif not (result := world.on_main(run.read_summary)):
@@ -67,6 +71,7 @@ def _finish(run: RunFolder, result: dict[str, Any]) -> None:
     for outdated in run.report, run.showcase:  # of a `report` while the run was going
         files.remove(outdated)
     run.write_summary(result)
+    files.remove(run.rounds)  # the same weights as the model's, or those that training began with
 
 
 def _report(run: RunFolder) -> None:

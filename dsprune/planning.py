@@ -1,5 +1,6 @@
 """`plan`: what a run will need, from the model's config alone."""
 
+import tempfile
 from collections.abc import Callable
 from pathlib import Path
 from typing import Any
@@ -12,8 +13,9 @@ from dsprune.config import Settings, parse_settings
 from dsprune.console import gibibytes, short, table
 from dsprune.errors import DoesNotFit, UserError
 from dsprune.forking import settings_from
-from dsprune.goals import settle_goal
+from dsprune.goals import check_alignment, settle_goal
 from dsprune.gpus import GPUS
+from dsprune.in_memory import InMemory
 from dsprune.layout import Placement
 from dsprune.manifest import Outset
 from dsprune.models.architecture import Architecture
@@ -29,7 +31,7 @@ _CALIBRATION_PASSES = 6  # a forward pass of each model, and the student's with 
 
 
 def plan(
-    model: str | Path | None = None,
+    model: Any = None,
     *,
     device: str = "h100",
     ranks: int | None = None,
@@ -37,7 +39,15 @@ def plan(
     **settings: Any,
 ) -> dict[str, Any]:
     """Takes the settings of `prune`. Without `ranks`, finds the fewest that fit, and without `tp`, chooses one."""
-    return plan_with(settings_from({"out": "unused", "model": model, **settings}), device, ranks, utilization)
+    given = {"out": "unused", "model": model, **settings}
+    given.pop("tokenizer", None)
+    with tempfile.TemporaryDirectory() as folder:
+        in_memory = InMemory(Path(folder))  # nothing is written but the configs, which are all that a plan reads
+        for role in "model", "teacher":
+            if config := getattr(given.get(role), "config", None):
+                config.save_pretrained(path := Path(folder, role))
+                given[role] = path
+        return plan_with(settings_from(in_memory.settings(given)), device, ranks, utilization)
 
 
 def plan_with(asked: Settings, device: str, ranks: int | None, utilization: float) -> dict[str, Any]:
@@ -49,6 +59,7 @@ def plan_with(asked: Settings, device: str, ranks: int | None, utilization: floa
         raise UserError(f"--tp {asked.tp} needs a multiple of {asked.tp} ranks, not {ranks}.")
     student = open_architecture(asked.model)
     teacher = open_architecture(asked.teacher) if asked.teacher else student
+    check_alignment(asked, student)
     asked, goal = settle_goal(asked, student)
     outset = Outset.at(Path(asked.fork)) if asked.fork else None
     footprint = _first_fit(asked, lambda count: Placement(student, teacher, _machine(device, count), outset), ranks)
@@ -116,7 +127,7 @@ def _first_fit(asked: Settings, placement_on: Callable[[int], Placement], ranks:
 def _settled(settings: Settings, placement: Placement) -> Footprint:
     if not settings.data and settings.tokens > recipe.MOST_OWN_TOKENS:  # such a run will have some
         settings = parse_settings(settings.given() | {"data": "DATA"})
-    settings = placement.with_layout(placement.with_sizes(settings), conversations=False)
+    settings = placement.with_layout(placement.with_sizes(settings))
     if settings.tokens:
         settings = recipe.with_schedule(settings, placement.student, settings.batch_tokens, bool(settings.teacher))
     return placement.footprint(settings)

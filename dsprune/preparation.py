@@ -12,15 +12,16 @@ from dsprune.data.writing import Writer
 from dsprune.distill import fp8, teacher_cache
 from dsprune.distill.checkpoint import find_damage, link_checkpoint
 from dsprune.errors import UserError
-from dsprune.goals import settle_goal
+from dsprune.goals import check_alignment, settle_goal
 from dsprune.layout import Placement
 from dsprune.manifest import read_manifest
-from dsprune.models.folder import fingerprint, open_architecture, open_model
+from dsprune.models.folder import open_architecture, open_model
+from dsprune.models.identity import weights_fingerprint
 from dsprune.models.source import ModelSource
 from dsprune.models.tokenizer import check_same_tokenizer, is_instruct, open_tokenizer
 from dsprune.parallel.ds_config import check_engine_config, read_ds_config
 from dsprune.parallel.world import World
-from dsprune.run_folder import RunFolder
+from dsprune.run_folder import RunFolder, model_changes
 from dsprune.units.goal import Goal
 
 
@@ -33,6 +34,11 @@ class Job:
     text: data.Mixture
     writer: Writer | None  # of the model's own text
     placement: Placement
+    revisions: dict[str, str]  # of the Hub's repositories
+
+    @property
+    def models(self) -> dict[str, ModelSource]:
+        return {"model": self.student, "teacher": self.teacher}
 
     @property
     def calibration_rows(self) -> int:
@@ -41,40 +47,38 @@ class Job:
         return protocols.rows_used(self.settings, self.text.tokens_in(1)) if calibrates else 0
 
 
-def prepare(settings: Settings, run: RunFolder, world: World, dry_run: bool) -> Job:
+def prepare(settings: Settings, run: RunFolder, world: World, dry_run: bool, revisions: dict[str, str]) -> Job:
     """The cheap checks come first. Nothing that an earlier run left is changed unless this one continues it."""
     settings = _with_absolute_paths(settings)
+    has_begun = world.on_main(lambda: bool(run.begun_with()))
     with world.agreeing(slow=True):
         read_ds_config(settings.ds_config)
-        if settings.data and world.is_main and not (run.begun_with() and run.data.exists()):
+        if settings.data and world.is_main and not (has_begun and run.data.exists()):
             data.check_sources(settings.data)
-        if world.is_main and not (run.begun_with() or Path(settings.model).is_dir()):  # before the weights are fetched
-            settle_goal(settings, open_architecture(settings.model))
+        if world.is_main and not has_begun:  # before the weights are fetched or read
+            architecture = open_architecture(settings.model)
+            check_alignment(settings, architecture)
+            settle_goal(settings, architecture)
     with world.agreeing(slow=True):
         student, teacher, tokenizer = _open_models(settings)
         imaging = _imaging(settings, student, teacher)
-    prints = world.on_main(lambda: {"model": fingerprint(student), "teacher": fingerprint(teacher)})
-    settings = world.on_main(lambda: run.adopt(settings, prints))
+    settings = world.on_main(lambda: run.adopt(settings, {"model": student, "teacher": teacher}), slow=True)
     if settings.fork and not world.on_main(run.outset):
         _secure_parent(Path(settings.fork), run, world)
-    if (
-        world.on_main(run.parent.exists)
-        and read_manifest(run.parent)["run"]["fingerprints"]["model"] != prints["model"]
-    ):
-        raise UserError(f"{settings.model} is not the model that the run of --from {settings.fork} began with.")
+    world.on_main(lambda: _check_parent(settings, run, student), slow=True)
     placement = Placement(student.architecture, teacher.architecture, world.machine, world.on_main(run.outset))
     with world.agreeing(slow=True):
         settings, goal = settle_goal(settings, student.architecture)
-        if world.is_main:
+        if world.is_main and not has_begun:
             serving.check_tokenizer(student, settings)
     settings = placement.with_sizes(settings)
     if settings.uses_cocurve:
         protocols.check(settings, goal)
     with world.agreeing():
-        if world.is_main and (dry_run or not run.begun_with()):
+        if world.is_main and (dry_run or not has_begun):
             written = disk.run_bytes(settings, student.architecture, periodic=dry_run)
             disk.check_disk(run.path, written - files.size(run.checkpoints))
-    placement.with_layout(settings, conversations=False)  # refuse before packing the data
+    placement.with_layout(settings)  # refuse before packing the data
     if settings.data:
         needed = settings.tokens + (settings.cocurve.refit_tokens or 0)
         world.on_main(
@@ -87,28 +91,29 @@ def prepare(settings: Settings, run: RunFolder, world: World, dry_run: bool) -> 
                 weights=settings.data_weights,
                 imaging=imaging,
                 chat_tokens=settings.sft.tokens,
+                begun=has_begun,
             ),
             slow=True,
         )
-    conversations = bool(settings.data) and data.Corpus(run.data).has_conversations
-    settings = placement.with_layout(settings, conversations)
+    lengths = world.on_main(lambda: data.Corpus(run.data).conversation_lengths().tolist()) if settings.data else []
+    settings = placement.with_layout(settings, lengths)
     text = run.text(settings)
     if settings.tokens:
+        if not has_begun:
+            recipe.check_epochs(settings, text.tokens_in(text.rows_per_epoch))
         fp8.check(settings, world.device)
         if folder := settings.train.teacher_cache:
-            world.on_main(
-                lambda: teacher_cache.claim(Path(folder), settings, prints["teacher"], teacher.architecture.vocabulary)
-            )
+            world.on_main(lambda: teacher_cache.claim(Path(folder), settings, teacher), slow=True)
         check_engine_config(settings, student.architecture, world)
-        other_teacher = prints["model"] != prints["teacher"]
+        other_teacher = world.on_main(lambda: _is_another(teacher, student), slow=True)
         settings = recipe.with_schedule(
             settings, student.architecture, text.tokens_in(settings.batch_rows), other_teacher
         )
-    with world.agreeing():
+    with world.agreeing(slow=True):
         if settings.curvature and world.is_main and not run.curvature.exists():
-            run.check_can_borrow(RunFolder(Path(settings.curvature)), settings, text.fingerprint)
+            run.check_can_borrow(RunFolder(Path(settings.curvature)), settings, student, text.fingerprint)
     writer = Writer(text.own, tokenizer, is_instruct(student, tokenizer), not settings.data) if text.own else None
-    job = Job(settings, goal, student, teacher, text, writer, placement)
+    job = Job(settings, goal, student, teacher, text, writer, placement, revisions)
     if settings.sft.tokens:
         text.supervised()  # refuses conversations that do not fit a row
     rows = job.calibration_rows or math.ceil(settings.tokens / text.tokens_in(1))
@@ -116,6 +121,18 @@ def prepare(settings: Settings, run: RunFolder, world: World, dry_run: bool) -> 
         advice = "none of the run's first rows has one (see --data, --data-weights and --seq-len)"
         raise _without_images(settings, advice)
     return job
+
+
+def _is_another(teacher: ModelSource, student: ModelSource) -> bool:
+    return teacher is not student and weights_fingerprint(teacher) != weights_fingerprint(student)
+
+
+def _check_parent(settings: Settings, run: RunFolder, student: ModelSource) -> None:
+    if run.parent.exists() and (changes := model_changes(read_manifest(run.parent)["run"], "model", student)):
+        raise UserError(
+            f"{settings.model} is not the model that the run of --from {settings.fork} began with: "
+            f"{'; '.join(changes)}."
+        )
 
 
 def _open_models(settings: Settings) -> tuple[ModelSource, ModelSource, Any]:

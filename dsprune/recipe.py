@@ -1,6 +1,7 @@
 """The rules that fill in settings from the model's size and the budget. docs/method.md explains them."""
 
 import math
+from collections.abc import Sequence
 from typing import TypeVar
 
 from dsprune.config import Settings
@@ -13,6 +14,7 @@ N = TypeVar("N", int, float)
 MIN_STEPS, MIN_PRUNING_STEPS = 20, 8
 STEPS_THAT_REPAY_GATES = 1000
 TOP_K = 64
+USUAL_CONVERSATIONS = 0.99
 OWN_TEXT_SHARE, OWN_TEXT_EPOCHS, MOST_OWN_TOKENS = 0.1, 4, 20_000_000
 _PUBLISHED = {
     "cocurve.curvature_tokens": 128 * 2048,
@@ -25,12 +27,36 @@ _PUBLISHED = {
 }
 
 
-def default_seq_len(settings: Settings, student: Architecture, conversations: bool) -> int:
+def seq_len_choices(settings: Settings, student: Architecture, conversations: Sequence[int], most: int) -> list[int]:
+    """The best first, for the caller to take the first that fits. `conversations` are their lengths."""
     longest = student.positions
     if settings.seq_len and settings.seq_len > longest:
         raise UserError(f"--seq-len {settings.seq_len} is beyond the {longest} positions that {settings.model} has.")
+    if settings.seq_len:
+        return [settings.seq_len]
     by_budget = _clamp(_batch_tokens(settings.tokens or 1) // 8, 512 if conversations else 256, 2048)
-    return settings.seq_len or min(by_budget, longest, settings.batch_tokens or longest)
+    choices = [min(by_budget, longest, settings.batch_tokens or longest)]
+    if conversations:
+        # All of them, but for a few that are far longer than the rest and would slow every step.
+        wanted = min(max(conversations), 2 * sorted(conversations)[int(USUAL_CONVERSATIONS * len(conversations))])
+        most = min(most, settings.tokens // MIN_STEPS or most)
+        while choices[0] < min(wanted, longest):
+            longer = min(2 ** choices[0].bit_length(), longest)
+            if longer > most or (settings.batch_tokens or 0) % longer:
+                break
+            choices.insert(0, longer)
+    return choices
+
+
+def check_epochs(settings: Settings, tokens_per_epoch: float) -> None:
+    """Beyond that, training learns the data by heart."""
+    if (epochs := settings.tokens / tokens_per_epoch) > (most := settings.train.max_epochs):
+        what, remedy = ("the data", "more --data") if settings.data else ("the model's own text", "--data")
+        raise UserError(
+            f"--tokens {short(settings.tokens)} would go over {what} {epochs:,.0f} times. It can bear "
+            f"--tokens {int(most * tokens_per_epoch)} ({most:g} epochs). Give that or less, or {remedy}, or raise "
+            "train.max_epochs."
+        )
 
 
 def with_sizes(settings: Settings, student: Architecture, room: float, writes_quickly: bool = True) -> Settings:
@@ -125,8 +151,9 @@ def _with_own_text(settings: Settings, writes_quickly: bool) -> Settings:
 def with_calibration_batch(settings: Settings, ranks: int) -> Settings:
     """About 100 steps for the last refit. Fewer if that gives every rank a row, but the steps come first."""
     rows = settings.cocurve.refit_tokens // settings.seq_len
-    even = -(-max(rows // 96, 2) // ranks) * ranks
-    return settings.with_defaults({"cocurve.batch_tokens": min(even, max(rows // 32, 2)) * settings.seq_len})
+    least = 2 if settings.seq_len < 1024 else 1
+    even = -(-max(rows // 96, least) // ranks) * ranks
+    return settings.with_defaults({"cocurve.batch_tokens": min(even, max(rows // 32, least)) * settings.seq_len})
 
 
 def with_batch(settings: Settings) -> Settings:

@@ -10,14 +10,15 @@ from torch import Tensor
 
 from dsprune import files, tensor_files
 from dsprune.cocurve import saved
-from dsprune.config import Settings, parse_settings
+from dsprune.config import parse_settings
 from dsprune.console import say
 from dsprune.digs.shaping import OPEN
 from dsprune.distill.checkpoint import UNITS
 from dsprune.errors import UserError, blaming
 from dsprune.manifest import FORMAT_VERSION as CHECKPOINT_VERSION
 from dsprune.models.architecture import Architecture
-from dsprune.models.folder import fingerprint, open_model
+from dsprune.models.folder import open_model
+from dsprune.models.hub import pinned
 from dsprune.report.charts import MOST_COLOURS
 from dsprune.report.curves import read_curves
 from dsprune.report.page import render
@@ -67,7 +68,7 @@ def _view(run: RunFolder, name: str, measure: bool) -> RunView:
         if summary and run.mask.exists():
             kept = read_mask(run.mask, units.architecture).mask
         curves, curvature = read_curves(run.tensorboard), _curvature(run, units)
-    shown = _showcase(run, settings) if summary and (measure or run.showcase.exists()) else {}
+    shown = _showcase(run) if summary and (measure or run.showcase.exists()) else {}
     return RunView(name, settings, units, summary, curves, kept, logits, curvature, shown)
 
 
@@ -94,16 +95,16 @@ def _curvature(run: RunFolder, units: Units) -> dict[str, Tensor]:
     return {}
 
 
-def _showcase(run: RunFolder, settings: Settings) -> dict[str, Any]:
+def _showcase(run: RunFolder) -> dict[str, Any]:
     """Measured once. Where it cannot be, the next report tries again."""
     if run.showcase.exists():
         return files.read_json(run.showcase, SHOWCASE_VERSION, "Remove it, and it is made again")
     try:
-        dense = open_model(settings.model)
-    except UserError:
-        return {"missing": "The dense model cannot be opened here."}
-    if fingerprint(dense) != run.record()["fingerprints"]["model"]:
-        return {"missing": "The dense model has other weights now."}
+        with pinned(run.revisions()):
+            dense = open_model(run.dense_model())
+    except UserError as error:  # which may name paths, and the page is passed around
+        say(str(error))
+        return {"missing": "The dense model is not at hand, or has changed."}
     device = torch.device("cuda" if torch.cuda.is_available() else "cpu")
     try:
         with blaming(f"No speeds or samples for {run.path}"):

@@ -2,7 +2,7 @@
 
 import json
 import shutil
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator, Mapping
 from contextlib import contextmanager, suppress
 from pathlib import Path
 from typing import Any
@@ -14,24 +14,21 @@ from dsprune.data import Corpus, Mixture, OwnText
 from dsprune.errors import UserError, blaming
 from dsprune.forking import PARENT
 from dsprune.manifest import Outset
+from dsprune.models.folder import open_model
+from dsprune.models.hub import pinned
+from dsprune.models.identity import changed_parts, config_changes, fingerprint
+from dsprune.models.source import ModelSource
+from dsprune.moving import found_again
 
-FORMAT_VERSION = 1
+FORMAT_VERSION = 2  # in version 1 the fingerprints cover a part of the weights, and no revision is pinned
+SUMMARY_VERSION = 1
 # Settings that do not alter what a run computes.
-_FREE_TO_CHANGE = ("out", "tp", "micro_batch", "checkpoint_every", "ds_config", "curvature", "runtime.", "export.")
-
-
-_DECIDE_THE_DATA = (
-    "data",
-    "data_weights",
-    "field",
-    "images.max_pixels",
-    "images.most_bad",
-    "images.text_only",
-    "tokens",
-    "sft.tokens",
-    "method",
-    "cocurve.refit_tokens",
+_FREE_TO_CHANGE = (
+    *("out", "tp", "micro_batch", "checkpoint_every", "ds_config", "curvature"),
+    *("runtime.", "export.", "train.max_epochs"),
 )
+# These say where something is now. Whether it is the same is told by its content.
+_LOCATIONS = ("model", "teacher", "data", "target_config", "target.source", "train.teacher_cache")
 
 
 class RunFolder:
@@ -42,6 +39,7 @@ class RunFolder:
         self.checkpoints, self.tensorboard, self.model = path / "checkpoints", path / "tensorboard", path / "model"
         self.curvature, self.parent, self.mask = path / "curvature", path / PARENT, path / "mask.json"
         self.report, self.showcase = path / "report.html", path / "showcase.json"
+        self.inputs = path / "inputs"  # what a caller gave in memory, for as long as its call lasts
         self._lock = path / ".dsprune.lock"
 
     def milestones(self, sparsities: list[float]) -> dict[float, Path]:
@@ -81,7 +79,7 @@ class RunFolder:
     def claimed(self) -> Iterator[None]:
         """Hold the folder against other jobs."""
         existed, had_data = self.path.exists(), self.data.exists()
-        ours = {self._lock, files.partial_path(self.marker)}
+        ours = {self._lock, self.inputs, files.partial_path(self.marker)}
         if existed and not self.record() and not (self.path.is_dir() and self._holds_only(ours)):
             raise UserError(f"--out {self.path} exists and is not a dsprune run. Name a new or empty folder.")
         is_void = False
@@ -104,59 +102,68 @@ class RunFolder:
     def _holds_only(self, paths: set[Path]) -> bool:
         return all(path in paths or files.is_leftover(path) for path in self.path.iterdir())
 
-    def adopt(self, settings: Settings, fingerprints: dict[str, str]) -> Settings:
-        """Complete the settings from the run that has begun here. If none has, keep only data prepared for them.
+    def adopt(self, settings: Settings, models: Mapping[str, ModelSource]) -> Settings:
+        """Complete the settings from the run that has begun here, if one has. `models` are by role.
 
         What the rules chose at the start stays, whatever the machine, the layout or the release that resumes.
         """
         asked, found = _binding(settings.given()), self.record()
         if not (stored := found.get("settings")):
-            before = found.get("asked", {})
-            if found.get("fingerprints") != fingerprints or any(
-                before.get(k) != asked.get(k) for k in _DECIDE_THE_DATA
-            ):
-                _remove_with_partial(self.data)
-            if before.get("fork") != asked.get("fork"):
+            if _identity("fork", found.get("asked", {}).get("fork")) != _identity("fork", settings.fork):
                 _remove_with_partial(self.parent)
-            files.write_json(self.marker, {"dsprune_run": FORMAT_VERSION, "fingerprints": fingerprints, "asked": asked})
+            files.write_json(self.marker, {"dsprune_run": FORMAT_VERSION, "asked": asked})
             return settings
         now = settings.flat()
-        changes = [
-            f"{key} was {stored.get(key, 'unset')} and is now {now.get(key, 'unset')}"
-            for key in sorted(asked.keys() | found["asked"].keys())
-            if now.get(key) != stored.get(key)
-        ]
-        changes = changes or [
-            f"the {role} has other weights now"
-            for role, fingerprint in fingerprints.items()
-            if fingerprint != found["fingerprints"][role]
-        ]
-        if changes:
-            raise UserError(
-                f"{self.path} holds another run: {'; '.join(changes)}. Repeat its settings to resume it, "
-                "or name another --out."
-            )
+        self._refuse(_changed_settings(stored, now, asked.keys() | found["asked"].keys()))
+        self._refuse([change for role, model in models.items() for change in model_changes(found, role, model)])
         return settings.with_defaults(stored)
 
-    def begin(self, settings: Settings, data_fingerprint: str, dense_config: dict[str, Any]) -> None:
+    def begin(
+        self, settings: Settings, models: Mapping[str, ModelSource], data: str, revisions: dict[str, str]
+    ) -> None:
         """With the dense config, a checkpoint can be cut and described where the dense model is not at hand."""
-        record = self.record()
-        if record.get("data", data_fingerprint) != data_fingerprint:
+        record, now = self.record(), _binding(settings.flat())
+        if record.get("data", data) != data:
             raise UserError(f"The data is not what the run in {self.path} began with. Name another --out.")
+        stored = record.get("settings", now)
+        self._refuse(_changed_settings(stored, now, {key for key in stored if key.startswith("target.")}))
         files.remove(self.rehearsal().path)  # of a dry run that was killed
-        record |= {"data": data_fingerprint, "settings": _binding(settings.flat()), "dense_config": dense_config}
+        record |= {
+            "dsprune_run": FORMAT_VERSION,
+            "fingerprints": {role: fingerprint(model) for role, model in models.items()},
+            "revisions": revisions,
+            "asked": record["asked"] | {key: now[key] for key in _LOCATIONS if key in record["asked"] and key in now},
+            "data": data,
+            "settings": now,
+            "dense_config": json.loads(models["model"].architecture.config.to_json_string()),
+        }
         files.write_json(self.marker, record)
 
-    def check_can_borrow(self, lender: "RunFolder", settings: Settings, data_fingerprint: str) -> None:
+    def revisions(self) -> dict[str, str]:
+        """The commits of the Hub's repositories that the run began with."""
+        return self.record().get("revisions", {})
+
+    def dense_model(self) -> str:
+        """The name of the model that the run began with, wherever it has moved together with the run."""
+        record = self.record()
+        if Path(name := record["settings"]["model"]).parts[-2:] == (self.inputs.name, "model"):
+            name = str(self.inputs / "model")
+            if not Path(name).is_dir():
+                raise UserError(f"The run in {self.path} was given its model in memory, and keeps no copy of it.")
+        with pinned(self.revisions()):
+            model = open_model(name := found_again(name, self.path))
+        if changes := model_changes(record, "model", model):
+            raise UserError(f"{name} is not what the run in {self.path} began with: {'; '.join(changes)}.")
+        return name
+
+    def check_can_borrow(self, lender: "RunFolder", settings: Settings, model: ModelSource, data: str) -> None:
         """Refuse unless the lender's curvature is what this run would measure."""
         theirs = lender.record()
         if not theirs.get("settings") or not lender.curvature.is_dir():
             raise UserError(f"--curvature {lender.path} is not a run in which CoCurve has measured anything.")
         then, now = basis(theirs["settings"]), basis(settings.flat())
-        changes = [f"{key} was {then[key]} and is now {now[key]}" for key in now if then[key] != now[key]]
-        if theirs["fingerprints"]["model"] != self.record()["fingerprints"]["model"]:
-            changes.append("the model has other weights")
-        if theirs["data"] != data_fingerprint:
+        changes = _changed_settings(then, now, now.keys()) + model_changes(theirs, "model", model)
+        if theirs["data"] != data:
             changes.append("the data differs")
         if changes:
             raise UserError(f"The curvature in {lender.path} does not apply: {'; '.join(changes)}.")
@@ -168,11 +175,13 @@ class RunFolder:
                     shutil.copytree(theirs, partial, ignore=shutil.ignore_patterns(".*"))
 
     def write_summary(self, summary: dict[str, Any]) -> None:
-        files.write_json(self.summary, {"format_version": FORMAT_VERSION} | summary)
+        files.write_json(self.summary, {"format_version": SUMMARY_VERSION} | summary)
 
     def read_summary(self) -> dict[str, Any]:
         """Empty until the run has finished."""
-        return json.loads(self.summary.read_bytes()) if self.summary.exists() and self.model.exists() else {}
+        if not (self.summary.exists() and self.model.exists()):
+            return {}
+        return files.read_json(self.summary, SUMMARY_VERSION, "Remove it, and the same command writes it again")
 
     def record(self) -> dict[str, Any]:
         if not self.marker.is_file():
@@ -182,6 +191,40 @@ class RunFolder:
             if record["dsprune_run"] > FORMAT_VERSION:
                 raise UserError(f"{self.path} was written by a newer dsprune. Upgrade to use it.")
         return record
+
+    def _refuse(self, changes: list[str]) -> None:
+        if changes:
+            raise UserError(
+                f"{self.path} holds another run: {'; '.join(changes)}. Repeat its settings to resume it, "
+                "or name another --out."
+            )
+
+
+def model_changes(record: Mapping[str, Any], role: str, model: ModelSource) -> list[str]:
+    """In words, how the model is not the one that had this role in the run of `record`."""
+    if role == "teacher" and not record["settings"].get("teacher"):
+        return []
+    parts = changed_parts(model, record["fingerprints"][role])
+    fields = config_changes(model.architecture, record["dense_config"]) if role == "model" else []
+    described = [part for part in parts if not (part == "config" and fields)]
+    return [f"the {role} has {'other' if part == 'weights' else 'another'} {part} now" for part in described] + [
+        f"the {role}'s {field}" for field in fields
+    ]
+
+
+def _changed_settings(then: Mapping[str, Any], now: Mapping[str, Any], keys: Iterable[str]) -> list[str]:
+    return [
+        f"{key} was {then.get(key, 'unset')} and is now {now.get(key, 'unset')}"
+        for key in sorted(keys)
+        if _identity(key, now.get(key)) != _identity(key, then.get(key))
+    ]
+
+
+def _identity(key: str, value: Any) -> Any:
+    """What a setting keeps when the project's folder moves."""
+    if key == "fork" and value:
+        return Path(value).parts[-3:]  # the run and its checkpoint, which may have been deleted since
+    return bool(value) if key in _LOCATIONS else value
 
 
 def _binding(values: dict[str, Any]) -> dict[str, Any]:

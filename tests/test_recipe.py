@@ -19,7 +19,7 @@ def resolved(tokens, other_teacher=False, **given):
     model = Architecture(PUBLISHED)
     settings = parse_settings({"model": "m", "out": "o", "sparsity": 0.33, "tokens": tokens, "method": "digs"} | given)
     settings = recipe.with_sizes(settings, model, room=2**34)
-    settings = settings.with_defaults({"seq_len": recipe.default_seq_len(settings, model, conversations=False)})
+    settings = settings.with_defaults({"seq_len": recipe.seq_len_choices(settings, model, [], 2**20)[0]})
     settings = recipe.with_batch(settings)
     return recipe.with_schedule(settings, model, settings.batch_tokens, other_teacher)
 

@@ -13,7 +13,6 @@ import sys
 import tarfile
 import tempfile
 from contextlib import suppress
-from importlib.metadata import version
 from pathlib import Path
 from unittest.mock import patch
 
@@ -103,7 +102,8 @@ def archive(folder: Path, out: Path) -> None:
 
 
 def main() -> None:
-    out, folder = Path(sys.argv[1]).absolute(), Path(tempfile.gettempdir(), f"dsprune-{version('dsprune')}")
+    out = Path(sys.argv[1]).absolute()
+    folder = Path(tempfile.gettempdir(), f"dsprune-{out.name.removesuffix('.tar.xz')}")
     folder.mkdir()
     os.chdir(folder)
     write_inputs()

@@ -1,6 +1,6 @@
 """Print docs/settings.md from the schema: python tools/settings_page.py > docs/settings.md"""
 
-from dsprune.cli import FLAGS
+from dsprune.arguments import FLAGS
 from dsprune.config import flag, schema
 
 INTRODUCTION = """\

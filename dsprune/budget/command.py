@@ -11,9 +11,10 @@ from dsprune import files
 from dsprune.budget.advice import advise, plot
 from dsprune.budget.law import LEAST_TRIALS
 from dsprune.budget.table import MOST_TRIALS, Trials, read_table, write_table
-from dsprune.config import Settings, flag, flatten, parse_settings, write_settings_file
+from dsprune.config import Settings, flag, flatten, parse_settings
 from dsprune.console import say, short
 from dsprune.errors import UserError
+from dsprune.settings_file import write_settings_file
 
 FORMAT_VERSION = 1
 TRIALS, TRIAL_SHARE = 5, 1 / 3

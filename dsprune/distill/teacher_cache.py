@@ -18,6 +18,8 @@ from dsprune.data import Batch
 from dsprune.distill.loss import Likeliest
 from dsprune.distill.pair import MicroBatch
 from dsprune.errors import UserError, blaming
+from dsprune.models.identity import changed_parts, fingerprint
+from dsprune.models.source import ModelSource
 from dsprune.models.weights import mapped
 from dsprune.parallel.world import World
 
@@ -27,23 +29,25 @@ SHARD_BYTES = 2**28
 _MARKER = "teacher-cache.json"
 
 
-def claim(folder: Path, settings: Settings, fingerprint: str, vocabulary: int) -> None:
+def claim(folder: Path, settings: Settings, teacher: ModelSource) -> None:
     """Make the folder, or refuse it if it holds anything but this teacher's predictions."""
-    train = settings.train
+    train, vocabulary = settings.train, teacher.architecture.vocabulary
     if train.top_k >= vocabulary // settings.tp:
         raise UserError(f"train.top_k cannot be {train.top_k}: a rank has only {vocabulary // settings.tp} tokens.")
     if (rows := settings.distill_tokens // settings.seq_len) > MOST_ROWS:
         raise UserError(f"train.teacher_cache holds up to {MOST_ROWS:,} rows, and this run has {rows:,}.")
-    ours = {"format_version": FORMAT_VERSION, "teacher": fingerprint, "top_k": train.top_k, "dtype": settings.dtype}
+    ours = {"format_version": FORMAT_VERSION, "top_k": train.top_k, "dtype": settings.dtype}
     ours |= {"fp8_teacher": train.fp8_teacher, "max_pixels": settings.images.max_pixels}
     with blaming(f"Cannot use {folder} as train.teacher_cache"):
         if not (folder / _MARKER).exists():
             if folder.exists() and any(path for path in folder.iterdir() if not path.name.startswith(".")):
                 raise UserError(f"train.teacher_cache {folder} holds other files. Name a new or empty folder.")
             with files.atomic(folder / _MARKER) as path:
-                path.write_text(json.dumps(ours))
+                path.write_text(json.dumps(ours | {"teacher": fingerprint(teacher)}))
         theirs = json.loads((folder / _MARKER).read_bytes())
-        if key := next((key for key in ours if ours[key] != theirs[key]), None):
+        changed = [key for key in ours if ours[key] != theirs[key]]
+        changed += ["teacher"] * bool({"weights", "config"} & set(changed_parts(teacher, theirs["teacher"])))
+        for key in changed:
             raise UserError(f"train.teacher_cache {folder} was made with another {key}. Name another folder.")
     needed = 6 * (train.top_k + 1) * settings.distill_tokens - files.size(folder)
     if needed > (free := shutil.disk_usage(folder).free):

@@ -6,9 +6,9 @@ import pytest
 
 import dsprune
 from dsprune.budget.table import read_table
-from dsprune.config import read_settings_file
 from dsprune.distill.loop import Loop
 from dsprune.errors import Interrupted
+from dsprune.settings_file import read_settings_file
 from tests import launch
 from tests.runs.reading import scalars
 

@@ -5,9 +5,10 @@ import torch.nn.functional as F
 from tensorboard.backend.event_processing.event_accumulator import EventAccumulator
 from transformers import AutoModelForCausalLM
 
-from dsprune.config import parse_settings, read_settings_file
+from dsprune.config import parse_settings
 from dsprune.data import Corpus
 from dsprune.run_folder import RunFolder
+from dsprune.settings_file import read_settings_file
 
 
 def text_of(run):

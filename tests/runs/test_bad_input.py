@@ -43,6 +43,7 @@ def someone_elses_folder():
     Path("run/config.yaml").write_text("theirs: true")
 
 
+ALIAS_BOMB = "a0: &a0 {x: 1}\n" + "".join(f"a{n + 1}: &a{n + 1} {{<<: [*a{n}, *a{n}, *a{n}]}}\n" for n in range(30))
 CASES = {
     "missing data": (None, "--data absent.jsonl", "absent.jsonl"),
     "empty data": (write("text.jsonl", ""), "", "text.jsonl: the file is empty"),
@@ -51,7 +52,7 @@ CASES = {
     "unsupported model": (lambda: MixtralConfig().save_pretrained("model"), "", "Supported: llama, mistral, qwen2"),
     "cut-off weights": (halve("model/model.safetensors"), "", "model.safetensors is missing, cut off"),
     "cut-off config": (halve("model/config.json"), "", "config.json"),
-    "cut-off tokenizer": (halve("model/tokenizer.json"), "", "tokenizer of"),
+    "cut-off tokenizer": (halve("model/tokenizer.json"), "", "tokenizer.json"),
     "pickled weights": (lambda: Path("model/model.safetensors").rename("model/pytorch_model.bin"), "", "Pickled"),
     "wrong shapes": (edit_config(intermediate_size=80), "", "config.json implies"),
     "unknown rope": (edit_config(rope_parameters={"rope_type": "nope"}), "", "config.json"),
@@ -85,6 +86,15 @@ CASES = {
     "misspelt ZeRO key": (write("ds.json", {"zero_optimization": {"overlap": 1}}), "--ds-config ds.json", "overlap"),
     "contradiction": (write("ds.json", {"bf16": {"enabled": True}}), "--ds-config ds.json --dtype float32", "auto"),
     "someone else's folder": (someone_elses_folder, "", "not a dsprune run"),
+    "endless tokens": (None, "--tokens 1e99", "less than or equal to 1,000,000,000,000,000"),
+    "endless own text": (None, "--set train.own_text_tokens=1T", "own_text_tokens cannot be 1T"),
+    "too many epochs": (None, "--tokens 100M --own-text 0", "times. It can bear --tokens 11"),
+    "alignment beyond the FFN": (None, "--set align=256", "no way to narrow an FFN of 88"),
+    "an anchor that names itself": (write("s.yaml", "train: &a {lr: *a}"), "--config s.yaml", "names itself"),
+    "an alias bomb": (write("s.yaml", ALIAS_BOMB), "--config s.yaml", "more than 20,000 values"),
+    "endless settings": (None, "--config /dev/zero", "limited to 1,048,576 bytes"),
+    "a setting twice": (write("s.yaml", "seed: 1\nseed: 2"), "--config s.yaml", "second time in line 2"),
+    "newer settings": (write("s.yaml", "# dsprune settings, format version 2\nseed: 1"), "--config s.yaml", "newer"),
     "a file as folder": (write("run", "precious"), "", "not a dsprune run"),
 }
 GOOD = "prune model --sparsity 0.4 --tokens 10k --seq-len 64 --data text.jsonl --out run"

@@ -10,9 +10,10 @@ import dsprune
 from dsprune.cli import main
 from dsprune.cocurve import rounds
 from dsprune.cocurve.curvature import measure
-from dsprune.config import parse_settings, read_settings_file
+from dsprune.config import parse_settings
 from dsprune.goals import settle_goal
 from dsprune.models.folder import open_model
+from dsprune.settings_file import read_settings_file
 from dsprune.units.layout import Units
 from dsprune.units.selector import select
 from dsprune.units.slicing import slice_model

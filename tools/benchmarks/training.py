@@ -80,7 +80,9 @@ def recovery(values: Values, steps: int, student: str | None) -> Values:
 def prepared(values: Values) -> Job:
     world, run = join_world(), RunFolder(Path(values["out"]))
     with mock.patch("dsprune.disk.check_disk"):  # for checkpoints, of which none is written
-        job = prepare(parse_settings({"runtime.validate_every": 10**9} | values), run, world, dry_run=False)
+        job = prepare(
+            parse_settings({"runtime.validate_every": 10**9} | values), run, world, dry_run=False, revisions={}
+        )
     reuse_freed_memory(world.device, not job.settings.runtime.frugal)
     return job
 
