@@ -3,26 +3,42 @@
 import copy
 import os
 from collections import deque
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable, Iterator, Sequence
 from concurrent.futures import Future, ThreadPoolExecutor
 from contextlib import contextmanager
+from dataclasses import replace
 from functools import cached_property
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
+from tokenizers.models import WordLevel
 
 from dsprune.data.attachments import MARKER
-from dsprune.data.chat import Span, Template
-from dsprune.data.documents import Conversation, Document, Text, Tokens, estimated_tokens, text_of
+from dsprune.data.chat import Template
+from dsprune.data.documents import Conversation, Document, Text, Tokens, digest_of, estimated_tokens, is_scored, text_of
 from dsprune.data.illustrating import Illustrator, Spoilt, Tally
 from dsprune.data.imaging import Imaging
-from dsprune.errors import UserError
+from dsprune.data.losses import Audit, Loss, Losses
+from dsprune.data.messages import turn
+from dsprune.data.responses import Renderer, Span
+from dsprune.data.searching import words_of
+from dsprune.data.windows import WINDOW, windows
+from dsprune.errors import UserError, blaming
 
 BATCH_TOKENS = 2**15
 BATCH_IMAGES = 8  # whose bytes are held until their turn comes
 MAX_DEFAULT_WORKERS = 16
+MAX_WAITING_TOKENS = 2**24  # so that many workers do not each hold very long documents
 # An instruct model's eos_token often ends a turn, while one of these divided its pre-training documents.
 END_OF_TEXT = ("<|endoftext|>", "<|end_of_text|>")
+PROBE = "Two  spaces, 12345 numbers\n\tand an é."
+SPELT_CHARACTERS = 1024  # of a document, that are decoded again
+SPELT_FIRST = 64  # documents; after these, one of each batch
+
+
+class Encoded(NamedTuple):
+    sequences: list[Tokens] | Spoilt
+    losses: Losses
 
 
 class TextEncoder:
@@ -42,8 +58,12 @@ class TextEncoder:
 
     def plain(self, document: Text | Tokens) -> Tokens:
         if isinstance(document, Text):
-            ids = self.ids(document.text)
-            tokens = Tokens(np.array(self.missing_bos(ids) + ids if document.opens else ids, self.dtype))
+            if len(document.text) <= WINDOW:
+                parts = [np.array(self.ids(document.text), self.dtype)]
+            else:
+                parts = [window.ids.astype(self.dtype) for window in windows(self.backend, document.text)]
+            before = self.missing_bos(parts[0][:1].tolist()) if document.opens else []
+            tokens = Tokens(np.concatenate([np.array(before, self.dtype), *parts]))
             return self.ended(tokens) if document.closes else tokens
         self.check_range(document)
         tokens = Tokens(document.ids.astype(self.dtype), document.mask)
@@ -76,77 +96,159 @@ class Encoder(TextEncoder):
         end_of_text = next((added[name] for name in END_OF_TEXT if name in added), tokenizer.eos_token_id)
         if end_of_text is None:
             raise UserError(f"the tokenizer of {tokenizer.name_or_path} has no end-of-text token (eos_token)")
-        bos = [tokenizer.bos_token_id] if backend.encode("a").ids[0] == tokenizer.bos_token_id else []
+        probe = backend.encode("a")
+        bos = probe.ids[:1] if probe.special_tokens_mask[0] or probe.ids[0] == tokenizer.bos_token_id else []
         super().__init__(backend, bos, end_of_text)
         self.tokenizer, self.used_template = tokenizer, False
         self.illustrator = Illustrator(imaging, self) if imaging else None
         self.tally = Tally(imaging.most_bad if imaging else 0)
+        self.can_decode = backend.decoder is not None or isinstance(backend.model, WordLevel)
+        self.check_text()
+
+    @property
+    def name(self) -> str:
+        return self.tokenizer.name_or_path or "the model"
 
     @cached_property
     def template(self) -> Template:
-        return Template(self.tokenizer)
+        template = Template(self.tokenizer)
+        self.check_chat(template)
+        return template
 
-    def encode(self, document: Document) -> Tokens | Spoilt:
-        return self.conversation(document) if isinstance(document, Conversation) else self.plain(document)
+    @cached_property
+    def renderer(self) -> Renderer:
+        return Renderer(self.template)
 
-    def conversation(self, document: Conversation) -> Tokens | Spoilt:
+    def check_text(self) -> None:
+        """Ending a document is up to us, so a tokenizer's own end token is left aside."""
+        with blaming(f"the tokenizer of {self.name} cannot encode text"):
+            stock = self.tokenizer(PROBE)["input_ids"]
+        ours = self.plain(Text(PROBE, closes=False)).ids.tolist()
+        self.compare("a text", ours, stock[:-1] if len(stock) > len(ours) and stock[-1] in self.added else stock)
+
+    def check_chat(self, template: Template) -> None:
+        """A template that leaves BOS to the tokenizer has none in `apply_chat_template`, and gets it here."""
+        messages = [turn("user", PROBE), turn("assistant", "Yes.")]
+        with blaming(f"the tokenizer of {self.name} cannot encode a conversation"):
+            stock = self.tokenizer.apply_chat_template(template.shaped(messages), tokenize=True, return_dict=False)
+        ours = self.masked(template.render(messages), [])[0].ids.tolist()
+        self.compare("a conversation", ours, self.missing_bos(stock) + stock)
+
+    def compare(self, what: str, ours: list[int], stock: list[int]) -> None:
+        if ours != stock:
+            at = next(at for at in range(len(ours) + 1) if ours[at : at + 1] != stock[at : at + 1])
+            raise UserError(
+                f"the tokenizer of {self.name} does more than its tokenizer.json says, so the model would be pruned "
+                f"on other tokens than it sees at inference. From token {at} of {what}, transformers gives "
+                f"{stock[at : at + 4]} and dsprune {ours[at : at + 4]}"
+            )
+
+    def encode(self, document: Document, spell: bool = False) -> Encoded:
+        """With `spell`, the start of the document is decoded again, to count the words that its tokens lose."""
+        losses = Losses(document.where, unused=() if isinstance(document, Tokens) else document.unused)
+        if spell and self.can_decode and not isinstance(document, Tokens):
+            self.spell(document, losses)
+        if not isinstance(document, Conversation):
+            return Encoded([self.plain(document)], losses)
+        sequences = self.conversation(document, losses)
+        if sequences == [] and not losses.responses:
+            answered = any(message["role"] == "assistant" for message in document.messages)
+            losses.add(Loss.UNWANTED if answered else Loss.UNANSWERED)
+        return Encoded(sequences, losses)
+
+    def spell(self, document: Text | Conversation, losses: Losses) -> None:
+        text = document.text if isinstance(document, Text) else " ".join(map(text_of, document.messages))
+        words = words_of(text := text[:SPELT_CHARACTERS])
+        lost = words - words_of(self.backend.decode(self.ids(text), skip_special_tokens=False))
+        losses.words, losses.misspelt = words.total(), lost.total()
+        if lost:
+            losses.add(Loss.WORDS, remark=repr(next(iter(lost))[:40]))
+
+    def conversation(self, document: Conversation, losses: Losses) -> list[Tokens] | Spoilt:
         if document.images and not self.illustrator:
             raise UserError(
-                f"{document.where}: this has an image, and {self.tokenizer.name_or_path or 'the model'} takes none "
-                "that dsprune supports. Use a Qwen2.5-VL or SmolVLM model, or choose plain text with --field"
+                f"{document.where}: this has an image, and {self.name} takes none that dsprune supports. Use a "
+                "Qwen2.5-VL or SmolVLM model, or choose plain text with --field"
             )
         if not self.tokenizer.chat_template:
-            raise UserError(
-                f"{document.where}: this is a conversation, and {self.tokenizer.name_or_path or 'the tokenizer'} has "
-                "no chat template. Use an instruct model, or choose a field of plain text with --field"
-            )
+            return self.without_template(document)
         self.used_template = True
         if not self.illustrator:
-            return self.masked(*self.template.responses(document))[0]
-        text, spans, places = self.illustrator.responses(self.template, document)
-        tokens, stops = self.masked(text, spans)
-        images = self.illustrator.check(document) if places else []
+            renderings = self.renderer.renderings(document, losses)
+            return related([self.masked(each.text, each.spans)[0] for each in renderings])
+        illustrated = self.illustrator.renderings(self.renderer, document, losses)
+        images = self.illustrator.check(document) if illustrated else []
         if isinstance(images, Spoilt):
             return images
-        return self.illustrator.expanded(tokens, np.searchsorted(stops, places, "right").tolist(), images)
+        sequences = []
+        for rendering, characters in illustrated:
+            tokens, places = self.masked(rendering.text, rendering.spans, characters)
+            sequences.append(self.illustrator.expanded(tokens, places, images[: len(places)]))
+        return related(sequences)
 
-    def masked(self, text: str, spans: list[Span]) -> tuple[Tokens, np.ndarray]:
-        """The tokens, and the character at which each stops."""
-        (encoded,) = self.backend.encode_batch([text], add_special_tokens=False)
-        starts, stops = np.array(encoded.offsets).reshape(-1, 2).T
-        before = self.missing_bos(encoded.ids)
-        mask = np.zeros(len(before) + len(starts), bool)
-        for start, stop in spans:
+    def without_template(self, document: Conversation) -> list[Tokens]:
+        if not any(map(is_scored, document.messages)):
+            return []
+        if not document.plain:
+            raise UserError(
+                f"{document.where}: this is a conversation, and {self.name} has no chat template. Use an instruct "
+                'model, or give each exchange as {"prompt": ..., "response": ...}, which is then read as plain text'
+            )
+        return [self.plain(Text(document.plain))]
+
+    def masked(self, text: str, spans: list[Span], characters: Sequence[int] = ()) -> tuple[Tokens, list[int]]:
+        """The tokens, and the places of those that hold `characters`."""
+        starts, stops = np.array([*spans, (len(text) + 1, len(text) + 1)]).T
+        ids, masks, places = [], [], np.zeros(len(characters), int)
+        for window in windows(self.backend, text):
+            nearest = starts[np.searchsorted(stops, window.starts, "right")]
             # Some tokenizers report a token of spaces as having no width.
-            mask[len(before) :] |= (starts < stop) & ((stops > start) | (starts >= start))
-        return Tokens(np.array(before + encoded.ids, self.dtype), mask), np.pad(stops, (len(before), 0))
+            masks.append((window.stops > nearest) | (window.starts >= nearest))
+            ids.append(window.ids.astype(self.dtype))
+            if characters:
+                places += np.searchsorted(window.stops, characters, "right")
+        before = np.array(self.missing_bos(ids[0][:1].tolist()), self.dtype)
+        mask = np.concatenate([np.zeros(len(before), bool), *masks])
+        return Tokens(np.concatenate([before, *ids]), mask), (places + len(before)).tolist()
 
     def encode_all(self, documents: Iterable[Document], notes: list[str], workers: int | None) -> Iterator[Tokens]:
-        """The documents' tokens, in order, without the conversations that have no response or a bad image."""
-        unanswered = 0
-        for tokens in self.in_parallel(noting_markers(documents, notes) if self.illustrator else documents, workers):
-            self.tally.add(tokens)
-            if isinstance(tokens, Spoilt):
+        """The documents' tokens, in order. What they lack of the documents is in `notes` once all are given."""
+        audit = Audit()
+        documents = noting_markers(documents, notes) if self.illustrator else documents
+        for sequences, losses in self.in_parallel(documents, workers):
+            if isinstance(sequences, Spoilt):
+                self.tally.add(sequences)
                 continue
-            if tokens.mask is None or tokens.mask[1:].any():
-                yield tokens
-            else:
-                unanswered += 1
+            for tokens in sequences:
+                self.tally.add(tokens)
+                if tokens.mask is None or tokens.mask[1:].any():
+                    yield tokens
+                else:
+                    losses.add(Loss.UNANSWERED)
+            audit.add(losses)
         self.tally.judge()
-        notes += self.tally.notes()
-        if unanswered:
-            notes.append(f"conversations with no response were left out: {unanswered:,}")
+        audit.judge()
+        notes += self.tally.notes() + audit.notes()
 
-    def in_parallel(self, documents: Iterable[Document], workers: int | None) -> Iterator[Tokens | Spoilt]:
-        workers = worker_count(workers)
-        waiting: deque[Future[list[Tokens | Spoilt]]] = deque()
+    def in_parallel(self, documents: Iterable[Document], workers: int | None) -> Iterator[Encoded]:
+        workers, done = worker_count(workers), 0
+        waiting: deque[tuple[Future[list[Encoded]], float]] = deque()
         with own_threads_only(), ThreadPoolExecutor(workers) as pool:
-            for batch in batches(documents):
-                waiting.append(pool.submit(list, map(self.encode, batch)))
-                if len(waiting) > 2 * workers:
-                    yield from waiting.popleft().result()
-            for future in waiting:
+            for batch, size in batches(documents):
+                spelt = [place == 0 or done + place < SPELT_FIRST for place in range(len(batch))]
+                waiting.append((pool.submit(list, map(self.encode, batch, spelt)), size))
+                done += len(batch)
+                while len(waiting) > 2 * workers or sum(size for _, size in waiting) > MAX_WAITING_TOKENS:
+                    yield from waiting.popleft()[0].result()
+            for future, _ in waiting:
                 yield from future.result()
+
+
+def related(sequences: list[Tokens]) -> list[Tokens]:
+    if len(sequences) < 2:
+        return sequences
+    family = digest_of(sequences[0].ids.tobytes())
+    return [replace(tokens, family=family) for tokens in sequences]
 
 
 def noting_markers(documents: Iterable[Document], notes: list[str]) -> Iterator[Document]:
@@ -170,15 +272,15 @@ def worker_count(workers: int | None) -> int:
     return workers
 
 
-def batches(documents: Iterable[Document]) -> Iterator[list[Document]]:
+def batches(documents: Iterable[Document]) -> Iterator[tuple[list[Document], float]]:
     batch, size = [], 0.0
     for document in documents:
         batch.append(document)
         size += estimated_tokens(document, BATCH_TOKENS // BATCH_IMAGES) + 1
         if size >= BATCH_TOKENS:
-            yield batch
+            yield batch, size
             batch, size = [], 0.0
-    yield batch
+    yield batch, size
 
 
 @contextmanager

@@ -8,10 +8,11 @@ import numpy as np
 
 from dsprune.data import storage
 from dsprune.data.attachments import Image
-from dsprune.data.chat import Span, Template
 from dsprune.data.decoding import BadImage, decode
 from dsprune.data.documents import Conversation, Placed, Tokens, digest_of
 from dsprune.data.imaging import Imaging, Shape
+from dsprune.data.losses import Losses
+from dsprune.data.responses import Renderer, Rendering
 from dsprune.errors import UserError
 
 MAX_IMAGE_BYTES = 2**28
@@ -68,22 +69,26 @@ class Illustrator:
             shape = self.shapes[digest] = self.imaging.shape(*decode(content).size)
         return Checked(replace(image, content=content), digest, shape)
 
-    def responses(self, template: Template, conversation: Conversation) -> tuple[str, list[Span], list[int]]:
-        """Like the template's, and the characters at which it put images. The token may stand in the text too."""
+    def renderings(
+        self, renderer: Renderer, conversation: Conversation, losses: Losses
+    ) -> list[tuple[Rendering, list[int]]]:
+        """The renderer's, each with the characters at which it has images. The token may stand in the text too."""
         token = self.imaging.token
         if not conversation.images:
-            return *template.responses(conversation), []
+            return [(rendering, []) for rendering in renderer.renderings(conversation, losses)]
         disguise = "\ue001".ljust(len(token), "\uf8fe")
         messages, tools = swapped([conversation.messages, conversation.tools], token, disguise)
-        text, spans = template.responses(replace(conversation, messages=messages, tools=tools))
-        before = text.split(token)[:-1]
-        if text and len(before) != len(conversation.images):
-            raise UserError(
-                f"{conversation.where}: the model's chat template writes {token} {len(before)} times for "
-                f"{len(conversation.images)} images"
-            )
-        places = np.cumsum([len(piece) + len(token) for piece in before], dtype=int) - len(token)
-        return text.replace(disguise, token), spans, places.tolist()
+        illustrated = []
+        for rendering in renderer.renderings(replace(conversation, messages=messages, tools=tools), losses):
+            before = rendering.text.split(token)[:-1]
+            if len(before) != rendering.images:
+                raise UserError(
+                    f"{conversation.where}: the model's chat template writes {token} {len(before)} times for "
+                    f"{rendering.images} images"
+                )
+            places = np.cumsum([len(piece) + len(token) for piece in before], dtype=int) - len(token)
+            illustrated.append((replace(rendering, text=rendering.text.replace(disguise, token)), places.tolist()))
+        return illustrated
 
     def expanded(self, tokens: Tokens, places: Sequence[int], images: Sequence[Checked]) -> Tokens:
         """The image tokens at `places` become those of `images`. Any others are spelt out as text."""

@@ -7,73 +7,80 @@ from posixpath import dirname
 from typing import Any
 
 import numpy as np
-import orjson
-import pyarrow as pa
 
-from dsprune.data import formats, megatron, parquet, storage, tars
+from dsprune.data import formats, json_records, megatron, parquet, spreadsheets, storage, tars
 from dsprune.data.attachments import Beside
-from dsprune.data.documents import (
+from dsprune.data.documents import Document, Text, Tokens, is_empty
+from dsprune.data.formats import decompressed, format_of, named_errors
+from dsprune.data.lines import Blanks, decoded
+from dsprune.data.records import (
     CONVERSATION_FIELDS,
-    SIDE_FIELDS,
-    Document,
-    Text,
-    Tokens,
+    TOKEN_SIDE_FIELDS,
     captioned,
     from_record,
-    is_message,
+    is_message_list,
     main_fields,
 )
-from dsprune.data.formats import format_of, named_errors
 from dsprune.data.storage import File
 from dsprune.errors import UserError
 
 PASSAGE_CHARACTERS = 4096
 PASSAGE_TOKENS = 1024
-MAX_LINE_CHARACTERS = 2**24
+USUAL_CHARACTERS = 256  # that a conversation or a list of ids is taken to have
 
 Source = File | bytes
 
 
 def read(source: Source, name: str, field: str | None, beside: Beside | None = None) -> Generator[Document]:
     """The documents in a file, or in a tar member's bytes."""
-    kind, compression = format_of(name)
-    in_tar, beside = beside is not None, beside or Beside(dirname(name))
+    blanks = Blanks(name)
     with named_errors(name):
-        if kind == "megatron" and isinstance(source, File):
-            yield from megatron.Dataset(source).documents()
-        elif kind == "parquet":
-            ranges = storage.Ranges(source.location, source.size) if isinstance(source, File) else io.BytesIO(source)
-            yield from parquet.Table(ranges, name, field).documents()
-        elif kind == "npy":
-            yield from read_arrays({"tokens": load_array(source, name)}, None, name)
-        else:
-            # Arrow's decompressors report a cut-off stream, where zstandard's reader ends quietly.
-            content = storage.opened(source) if isinstance(source, File) else pa.py_buffer(source)
-            raw = pa.input_stream(content, compression)
-            with io.BufferedReader(raw, 2**16) as stream:
-                if kind == "tar":
-                    for sample in tars.samples(stream, name, "" if compression else storage.absolute(name)):
-                        yield from read_sample(sample, field, beside.folder)
-                elif kind == "text":
-                    yield from read_text(decoded(stream), name)
-                else:
-                    for record, where in read_json(decoded(stream), name, kind == "json", in_tar):
-                        yield from_record(record, field, where, beside)
+        for document in read_any(source, name, field, beside or Beside(dirname(name))):
+            if is_empty(document):
+                blanks.blank()
+            else:
+                blanks.filled(len(document.text) if isinstance(document, Text) else USUAL_CHARACTERS)
+            yield document
 
 
-def decoded(stream: io.BufferedReader) -> io.TextIOWrapper:
-    return io.TextIOWrapper(stream, "utf-16" if stream.peek(2)[:2] in (b"\xff\xfe", b"\xfe\xff") else "utf-8-sig")
+def read_any(source: Source, name: str, field: str | None, beside: Beside) -> Iterator[Document]:
+    kind, compression = format_of(name)
+    if kind == "megatron" and isinstance(source, File):
+        yield from megatron.Dataset(source).documents()
+    elif kind == "parquet":
+        ranges = storage.Ranges(source.location, source.size) if isinstance(source, File) else io.BytesIO(source)
+        yield from parquet.Table(ranges, name, field).documents()
+    elif kind == "npy":
+        yield from read_arrays({"tokens": load_array(source, name)}, None, name)
+    else:
+        content = storage.opened(source) if isinstance(source, File) else io.BytesIO(source)
+        with content, decompressed(content, compression) as stream:
+            if kind == "tar":
+                for sample in tars.samples(stream, name, "" if compression else storage.absolute(name)):
+                    yield from read_sample(sample, field, beside.folder)
+            elif kind == "text":
+                yield from read_text(decoded(stream), name)
+            else:
+                for record, where in read_records(decoded(stream), name, kind, field):
+                    yield from_record(record, field, where, beside)
+
+
+def read_records(stream: io.TextIOWrapper, name: str, kind: str | None, field: str | None) -> Iterator[tuple[Any, str]]:
+    if kind in ("csv", "tsv"):
+        return spreadsheets.read_rows(stream, name, field, "," if kind == "csv" else "\t")
+    return json_records.read_values(stream, name) if kind == "json" else json_records.read_lines(stream, name)
 
 
 def read_text(stream: io.TextIOWrapper, name: str) -> Iterator[Text]:
     """One document, in passages that end where a paragraph, a line or a word does."""
-    pending, opens = "", True
+    pending, opens, blanks = "", True, Blanks(name)
     while True:
-        pending += stream.read(2 * PASSAGE_CHARACTERS - len(pending))
+        pending += (more := stream.read(2 * PASSAGE_CHARACTERS - len(pending)))
+        blanks.count(more)
         if "\0" in pending:
             raise UserError(f"{name}: not UTF-8 text (it has zero bytes). Save it as UTF-8")
         if len(pending) < 2 * PASSAGE_CHARACTERS:
-            yield Text(pending, opens)
+            yield Text(pending, opens, where=name)
             return
         # Tokenizers attach a space to the word after it, and a line end to what is before it.
         places = (
@@ -81,40 +88,8 @@ def read_text(stream: io.TextIOWrapper, name: str) -> Iterator[Text]:
             for mark, kept in (("\n\n", 2), ("\n", 1), (" ", 0))
         )
         cut = next((place for place in places if place >= PASSAGE_CHARACTERS // 2), PASSAGE_CHARACTERS)
-        yield Text(pending[:cut], opens, closes=False)
+        yield Text(pending[:cut], opens, closes=False, where=name)
         pending, opens = pending[cut:], False
-
-
-def read_json(stream: io.TextIOWrapper, name: str, may_span_lines: bool, in_tar: bool) -> Iterator[tuple[Any, str]]:
-    """Records and their places: one a line. A .json file may also be one array or one object."""
-    for number, line in enumerate(iter(lambda: stream.readline(MAX_LINE_CHARACTERS), ""), 1):
-        content = line.lstrip("\ufeff").strip()
-        if not content:
-            continue
-        if may_span_lines and (content.startswith("[") or not content.endswith("}")):
-            rest = stream.read(formats.MAX_WHOLE_BYTES)
-            if stream.read(1):
-                raise UserError(f"{name}: a JSON array is limited to {formats.MAX_WHOLE_BYTES:,} characters. Use JSONL")
-            whole = parse(line + rest, name, number)
-            if in_tar and isinstance(whole, list) and whole and all(map(is_message, whole)):
-                whole = {"messages": whole}
-            for place, record in enumerate(whole if isinstance(whole, list) else [whole], 1):
-                yield record, f"{name}, record {place}"
-            return
-        may_span_lines = False
-        if content.startswith("["):
-            raise UserError(f"{name}, line {number}: expected an object. A file of one JSON array must be named .json")
-        if len(line) == MAX_LINE_CHARACTERS:
-            raise UserError(f"{name}, line {number}: a line is limited to {MAX_LINE_CHARACTERS:,} characters")
-        yield parse(content, name, number), f"{name}, line {number}"
-
-
-def parse(content: str, name: str, first_line: int) -> Any:
-    try:
-        return orjson.loads(content)
-    except orjson.JSONDecodeError as error:
-        where = f"{name}, line {first_line + error.lineno - 1}"
-        raise UserError(f"{where}: the JSON is cut off or not valid ({error.msg}, column {error.colno})") from error
 
 
 def load_array(source: Source, name: str) -> np.ndarray:
@@ -137,7 +112,7 @@ def read_arrays(arrays: dict[str, np.ndarray], field: str | None, name: str) -> 
     main = main_fields(arrays, field, name)[0]
     if arrays[main].ndim not in (1, 2):
         raise UserError(f"{name}: token ids must have one or two dimensions, not {arrays[main].ndim}")
-    tables = {key: np.atleast_2d(array) for key, array in arrays.items() if key == main or key in SIDE_FIELDS}
+    tables = {key: np.atleast_2d(array) for key, array in arrays.items() if key == main or key in TOKEN_SIDE_FIELDS}
     if any(len(table) != len(tables[main]) for table in tables.values()):
         raise UserError(f"{name}: the arrays {list(tables)} have different numbers of rows")
     for row in range(len(tables[main])):
@@ -179,11 +154,11 @@ def read_pictured(found: tars.Sample, texts: list[str], records: list[str], besi
     for extension in (each for each in records if format_of(f"{found.name}.{each}") == ("json", None)):
         name = f"{found.name}.{extension}"
         with named_errors(name):
-            entries = read_json(decoded(io.BufferedReader(io.BytesIO(found.members[extension]))), name, True, True)
+            entries = json_records.read_values(decoded(decompressed(io.BytesIO(found.members[extension]), None)), name)
             documents += [
                 from_record(record, None, where, beside)
                 for record, where in entries
-                if isinstance(record, dict) and any(record.get(key) for key in CONVERSATION_FIELDS)
+                if is_message_list(record) or (isinstance(record, dict) and any(map(record.get, CONVERSATION_FIELDS)))
             ]
     for extension in () if documents else texts:
         name = f"{found.name}.{extension}"

@@ -9,9 +9,14 @@ from typing import Any
 
 from dsprune.data import formats
 from dsprune.data.attachments import Image
+from dsprune.data.lines import Blanks
 from dsprune.errors import UserError
 
 PICKLES = (".pth", ".pt", ".pkl", ".pickle", ".pyd")
+# An index counts on the members that were read when it was made, so these cannot grow with the kinds of file.
+KINDS, COMPRESSIONS = ("text", "jsonl", "json", "parquet", "npy"), (None, "gzip", "zstd")
+EXTENSIONS = (tarfile.GNUTYPE_LONGNAME, tarfile.GNUTYPE_LONGLINK, tarfile.XHDTYPE, tarfile.XGLTYPE)
+MAX_EXTENSION_BYTES = 2**20
 NAMES_KEPT = 2**18
 END = bytes(2 * tarfile.BLOCKSIZE)
 
@@ -38,6 +43,12 @@ class StrictHeader(tarfile.TarInfo):
                 raise
             raise tarfile.ReadError(str(error)) from error
 
+    def _proc_member(self, archive: tarfile.TarFile) -> Any:
+        """tarfile reads an extended header whole, whatever size it claims."""
+        if self.type in EXTENSIONS and self.size > MAX_EXTENSION_BYTES:
+            raise tarfile.ReadError(f"a header of {self.size:,} bytes")
+        return super()._proc_member(archive)  # type: ignore[misc]
+
 
 def samples(stream: io.BufferedIOBase, name: str, location: str = "") -> Iterator[Sample]:
     """`location` is that of the file, if its members can be read from there by their offsets."""
@@ -52,25 +63,32 @@ def samples(stream: io.BufferedIOBase, name: str, location: str = "") -> Iterato
 
 
 def neighbours(stream: io.BufferedIOBase, name: str, location: str) -> Iterator[Sample]:
-    sample = None
+    sample, held, blanks = None, 0, Blanks(name)
     with tarfile.open(fileobj=stream, mode="r|", tarinfo=StrictHeader) as archive:
         while member := archive.next():
             archive.members.clear()  # type: ignore[attr-defined]
             path = PurePosixPath(member.name)
             is_image = formats.is_image(path.name)
-            readable = is_image or formats.format_of(path.name)[0] not in (None, "tar", "megatron")
+            kind, compression = formats.format_of(path.name)
+            readable = is_image or (kind in KINDS and compression in COMPRESSIONS)
+            if member.size:
+                blanks.filled(member.size)
+            else:
+                blanks.blank()
             if not member.isfile() or path.name.startswith(".") or not (readable or path.suffix in PICKLES):
                 continue
             key, _, extension = path.name.partition(".")
             if sample is None or sample.name != f"{name}/{path.parent / key}":
                 if sample:
                     yield sample
-                sample = Sample(f"{name}/{path.parent / key}", member.offset)
-            sample.stop = archive.offset
+                sample, held = Sample(f"{name}/{path.parent / key}", member.offset), 0
+            sample.stop, held = archive.offset, held + member.size * readable
             if not readable:
                 sample.pickles.append(extension)
-            elif member.size > (limit := formats.MAX_WHOLE_BYTES):
-                raise UserError(f"{name}/{path}: a member is limited to {limit:,} bytes. Unpack the tar")
+            elif held > (limit := formats.MAX_WHOLE_BYTES):
+                raise UserError(
+                    f"{name}/{path}: the members of a sample are limited to {limit:,} bytes. Unpack the tar"
+                )
             elif is_image:
                 content = archive.extractfile(member).read()  # type: ignore[union-attr]
                 place = "" if member.issparse() else location
@@ -82,3 +100,4 @@ def neighbours(stream: io.BufferedIOBase, name: str, location: str) -> Iterator[
     while rest := stream.read(2**16):  # a compressed stream is checked at its end
         if rest.strip(b"\0"):
             raise UserError(f"{name}: there is more after the end of the tar. It is damaged, or several tars joined")
+        blanks.blank(len(rest) // 64)

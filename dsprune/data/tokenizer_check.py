@@ -1,11 +1,13 @@
-"""Telling token ids that another tokenizer made, even when all of them are in range."""
+"""Telling tokens that are not the model's: ours where transformers disagrees, and ids that another tokenizer made."""
 
 from collections.abc import Iterable, Iterator
 from functools import cache
 from itertools import groupby, pairwise
+from typing import Any
 
+from dsprune.data.chat import Template
 from dsprune.data.documents import Document, Tokens
-from dsprune.data.encoding import TextEncoder
+from dsprune.data.encoding import Encoder, TextEncoder
 from dsprune.errors import UserError
 
 SAMPLE_TOKENS = 2**13
@@ -13,6 +15,16 @@ MAX_DOCUMENTS = 64
 MIN_CHANGED, MIN_DOCUMENTS = 16, 16  # less proves nothing
 EDGE_TOKENS = 2  # a passage may begin or end inside a word or a character
 MAX_CHANGED = 0.025  # right ids give up to 0.3%, even as a model sampled them
+
+
+def check_tokens(tokenizer: Any) -> None:
+    """Raise unless a text and a conversation get the tokens from us that they get from stock transformers."""
+    encoder = Encoder(tokenizer)
+    try:
+        template = Template(tokenizer)
+    except UserError:  # it has none that can be followed, which matters only once there is a conversation
+        return
+    encoder.check_chat(template)
 
 
 def check_ids(documents: Iterable[Document], name: str, encoder: TextEncoder) -> None:

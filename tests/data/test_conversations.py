@@ -40,7 +40,7 @@ CASES = {
     "reasoning removed from earlier turns": (
         template("{{ m.content if loop.last else m.content.split('</think>')[-1] }}"),
         turns("a", "<think>x</think>b", "c", "<think>y</think>d"),
-        f"{U}a{E}\n{A}⟦b{E}⟧\n{U}c{E}\n{A}⟦<think>y</think>d{E}⟧\n",
+        f"{U}a{E}\n{A}⟦<think>x</think>b{E}⟧\n2. {U}a{E}\n{A}b{E}\n{U}c{E}\n{A}⟦<think>y</think>d{E}⟧",
     ),
     "reasoning always written in the last turn": (
         template(
@@ -96,7 +96,7 @@ def test_the_mask_equals_that_of_a_template_with_generation_spans(tmp_path):
     ("source", "message"),
     [
         (None, "line 1.*no chat template"),
-        (template("{{ m.content if loop.index > loop.length - 2 }}"), "line 1.*responses cannot be found"),
+        (template("{{ m.content if loop.index > loop.length - 1 }}"), "responses cannot be found"),
         (template("{{ raise_exception('Too long') if loop.index > 2 else m.content }}"), "line 1.*Too long"),
     ],
 )

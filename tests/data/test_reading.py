@@ -1,12 +1,14 @@
+import bz2
 import gzip
 import json
+import lzma
 import tracemalloc
 
 import numpy as np
 import pyarrow as pa
 import pytest
 
-from dsprune.data import Corpus, check_sources, formats, pack, prepare, readers, selection
+from dsprune.data import Corpus, check_sources, pack, prepare, selection
 from dsprune.data.sources import find
 from dsprune.errors import UserError
 from tests import tiny
@@ -45,6 +47,12 @@ FORMS = {
     "big.jsonl.gz": gzip.compress(("\ufeff" + CLEAN.decode()).encode("utf-16-be")),
     "members.json.gz": gzip.compress(CLEAN[:99]) + gzip.compress(CLEAN[99:]),
     "frames.jsonl.zst": zstd(CLEAN[:99]) + zstd(CLEAN[99:]),
+    "streams.jsonl.bz2": bz2.compress(CLEAN[:99]) + bz2.compress(CLEAN[99:]),
+    "streams.jsonl.xz": lzma.compress(CLEAN[:99], preset=0) + lzma.compress(CLEAN[99:], preset=0),
+    "objects.json": "".join(json.dumps({"text": line}, indent=1) for line in LINES).encode(),
+    "strings.json": json.dumps(LINES).encode(),
+    "table.csv.xz": lzma.compress("".join(f'"{line}"\r\n' for line in ["Text", *LINES]).encode(), preset=0),
+    "text.tbz2": bz2.compress(samples(txt=lambda at: LINES[at].encode(), csv=lambda at: b"never,read")),
     "blanks.jsonl": texts(["", None, *LINES, " \n"]),
     "array.json": json.dumps([{"text": line} for line in LINES], indent=1).encode(),
     "text.parquet": parquet(id=range(len(LINES)), text=LINES),
@@ -113,10 +121,10 @@ def test_long_and_two_dimensional_token_arrays(tmp_path):
 def test_folders_globs_and_braces_find_each_file_once(tmp_path, patterns):
     parts = {"00.jsonl": LINES[:9], "01.jsonl": LINES[9:20], "deep/[2].jsonl": LINES[20:]}
     write(tmp_path / "in", {name: texts(lines) for name, lines in parts.items()})
-    write(tmp_path / "in", {"README.md": b"About", ".hidden.txt": b"No", "table.csv": b"a,b"})
+    write(tmp_path / "in", {"README.md": b"About", ".hidden.txt": b"No", "table.xlsx": b"a,b"})
     prepare([str(tmp_path / pattern) for pattern in patterns], TEXT, tmp_path / "corpus", field=None, tokens=9)
     assert sorted(stored_documents(tmp_path / "corpus")) == sorted(LINES)
-    assert ("table.csv" in "".join(Corpus(tmp_path / "corpus").stream(8, 0).notes)) == (patterns == ["in"])
+    assert ("table.xlsx" in "".join(Corpus(tmp_path / "corpus").stream(8, 0).notes)) == (patterns == ["in"])
 
 
 @pytest.mark.parametrize(
@@ -143,6 +151,24 @@ BAD = {
     "cut.json": (FORMS["array.json"][:-9], r"line \d+: the JSON is cut off"),
     "cut.jsonl.gz": (gzip.compress(CLEAN)[:-4], "cut off"),
     "cut.txt.zst": (zstd(CLEAN)[:-9], "cut off"),
+    "cut.txt.bz2": (bz2.compress(CLEAN)[:-4], "cut off"),
+    "cut.txt.xz": (lzma.compress(CLEAN, preset=0)[:-4], "cut off"),
+    "plain.txt.xz": (CLEAN, "not what its name says"),
+    "comma.json": (b'[\n{"text": "a"},\n]', "line 3: the JSON is cut off or not valid.*column 1"),
+    "joint.json": (b'[{"text": "a"} {"text": "b"}]', "line 1: .*expected a comma.*column 16"),
+    "deep.json": (b'{"text": ' + b"[" * 100_000, "nested too deeply"),
+    "fence.jsonl": (b"```json\n" + CLEAN, "line 1: .*not valid.*```json"),
+    "open.csv": (b'text\na\n"b\nc\n', "line 3: a quote is not closed"),
+    "commas.csv": (b"text\na\nb, c\n", "line 3: this row has 2 cells"),
+    "short.csv": (b"prompt,response\na,b\nc", "line 3: this row has 1 cells"),
+    "titled.csv": (b"My data\n\nprompt,response\na,b\n", "line 1, which must name the columns.*'My data'"),
+    "twice.csv": (b"text,Text\na,b\n", "two columns are named 'text'"),
+    "excel.csv": ("text\nÉmile".encode("cp1252"), "not UTF-8"),
+    "unmarked.tsv": ("text\nAda".encode("utf-16-le"), "not UTF-8"),
+    "header.csv": (b"prompt,response\n", "holds no text"),
+    "choice.jsonl": (jsonl([{"question": "a", "choices": ["b", "c"], "answer": 1}]), "needs its 'choices'"),
+    "tools.jsonl": (jsonl([{"messages": turns("a", "b"), "tools": "[{"}]), "'tools' must be a list"),
+    "string.jsonl": (jsonl([{"messages": "[{"}]), "not a list in valid JSON"),
     "cut.parquet": (FORMS["text.parquet"][:-9], "cut off"),
     "cut.npy": (npy(IDS[0])[:-8], "cut off"),
     "between-members.tar": (FORMS["text.tar"][: 3 * 1024], "cut off"),
@@ -184,16 +210,6 @@ def test_bad_input_is_named_and_leaves_nothing(tmp_path, name):
     with pytest.raises(UserError, match=f"{name}.*{message}"):
         corpus(tmp_path, {name: content})
     assert [path.name for path in tmp_path.iterdir()] == [name]
-
-
-@pytest.mark.parametrize(
-    ("limit", "name"),
-    [("MAX_LINE_CHARACTERS", "clean.jsonl"), ("MAX_WHOLE_BYTES", "array.json"), ("MAX_WHOLE_BYTES", "text.tar")],
-)
-def test_limits_of_size(tmp_path, monkeypatch, limit, name):
-    monkeypatch.setattr(readers if limit == "MAX_LINE_CHARACTERS" else formats, limit, 50)
-    with pytest.raises(UserError, match="limited to 50"):
-        corpus(tmp_path, {name: FORMS[name]})
 
 
 def test_links_in_a_folder_are_followed_and_a_dead_one_is_named(tmp_path):

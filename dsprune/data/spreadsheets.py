@@ -1,0 +1,105 @@
+"""The records in CSV and TSV files, whose first row names the columns."""
+
+import csv
+import io
+import re
+from collections import Counter
+from collections.abc import Iterator
+from itertools import chain
+from typing import Any
+
+from dsprune.data import lines
+from dsprune.data.lines import lines_of, too_long
+from dsprune.data.records import is_message_list, main_fields, spelling
+from dsprune.data.tool_calls import structured
+from dsprune.errors import UserError
+
+SEPARATORS = ",;\t|"
+EXCEL_HINT = re.compile(r'"?sep=(.)"?\s*')
+
+
+def read_rows(stream: io.TextIOWrapper, name: str, field: str | None, usual: str) -> Iterator[tuple[Any, str]]:
+    """Records and their places. `usual` is the separator that the file's name suggests."""
+    rows = iter(Rows(stream, name, usual))
+    if (first := next(rows, None)) is None:
+        return
+    header, where = [cell.strip() for cell in first[0]], first[1]
+    if any("\0" in cell for cell in header):
+        raise UnicodeError
+    names = list(filter(None, header))
+    main = main_fields(names, field, f"{where}, which must name the columns")
+    if twice := [key for key, count in Counter(map(spelling, names)).items() if count > 1]:
+        raise UserError(f"{where}: two columns are named {twice[0]!r}")
+    needed = header.index(names[-1]) + 1
+    for cells, where in rows:
+        if not any(map(str.strip, cells)):
+            yield "", where
+        elif len(cells) < needed or any(map(str.strip, cells[needed:])):
+            raise UserError(
+                f"{where}: this row has {len(cells)} cells, and the first names {needed} columns. The file is cut "
+                "off, or a cell with a separator or a line break in it is not in quotes"
+            )
+        else:
+            record: dict[str, Any] = {key: trimmed(cell) for key, cell in zip(header, cells, strict=False) if key}
+            if field and is_message_list(messages := structured(record[main[0]])):
+                record[main[0]] = messages
+            yield record, where
+
+
+def trimmed(cell: str) -> str | None:
+    """Without stray spaces. Several at the start are indentation."""
+    return (cell if cell.startswith("  ") else cell.removeprefix(" ")).rstrip(" ") or None
+
+
+class Rows:
+    """Each row's cells and its place, from the first row that has any."""
+
+    def __init__(self, stream: io.TextIOWrapper, name: str, usual: str) -> None:
+        self.name, self.lines = name, enumerate(lines_of(stream, name), 1)
+        self.taken: list[str] = []  # the lines of the row that is being read
+        self.start = self.size = 0
+        number, first = self.filled_line()
+        if hint := EXCEL_HINT.fullmatch(first):
+            self.separator, (number, first) = hint[1], self.filled_line()
+        else:
+            self.separator = max(usual + SEPARATORS, key=re.sub(r'"[^"]*"', "", first).count)
+        spaced = f"{self.separator} " in first
+        self.reader = csv.reader(
+            self.fed((number, first)), delimiter=self.separator, skipinitialspace=spaced, strict=True
+        )
+
+    def filled_line(self) -> tuple[int, str]:
+        return next(((number, line) for number, line in self.lines if line.strip(f"{SEPARATORS} \n")), (0, ""))
+
+    def fed(self, first: tuple[int, str]) -> Iterator[str]:
+        for number, line in chain([first], self.lines):
+            if not self.taken:
+                self.start, self.size = number, 0
+            self.taken.append(line)
+            self.size += len(line)
+            if self.size > lines.MAX_RECORD_CHARACTERS + 1:
+                raise too_long(f"{self.where} (is a quote never closed?)")
+            yield line
+
+    @property
+    def where(self) -> str:
+        return f"{self.name}, line {self.start}"
+
+    def __iter__(self) -> Iterator[tuple[list[str], str]]:
+        while (cells := self.next_cells()) is not None:
+            if len(cells) > 1 or "".join(cells).strip():
+                yield cells, self.where
+
+    def next_cells(self) -> list[str] | None:
+        self.taken = []
+        limit = csv.field_size_limit(2 * lines.MAX_RECORD_CHARACTERS)  # which is the whole process's
+        try:
+            return next(self.reader, None)
+        except csv.Error as error:
+            if self.separator == "\t" and len(self.taken) == 1:  # many programs write TSV with no quoting at all
+                return self.taken[0].removesuffix("\n").split("\t")
+            raise UserError(
+                f"{self.where}: a quote is not closed, or a quote inside a cell is not doubled ({error})"
+            ) from error
+        finally:
+            csv.field_size_limit(limit)
