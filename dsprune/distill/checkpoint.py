@@ -15,6 +15,7 @@ from dsprune.distill.pieces import Pieces
 from dsprune.manifest import FORMAT_VERSION, MANIFEST, read_manifest
 from dsprune.models.folder import read_architecture
 from dsprune.models.source import ModelSource
+from dsprune.models.stored_types import StoredTypes
 from dsprune.models.weights import MOMENTS, Tensors
 from dsprune.parallel.world import World
 from dsprune.units.layout import Units
@@ -51,7 +52,8 @@ class Checkpoint:
 
     @classmethod
     def open(cls, folder: Path) -> "Checkpoint":
-        manifest, architecture = read_manifest(folder), read_architecture(folder, str(folder))
+        manifest = read_manifest(folder)
+        architecture = read_architecture(folder, str(folder)).with_types(StoredTypes.read(folder))
         pieces, trained = Pieces.from_json(manifest["pieces"]), manifest["trained"]
         model = ModelSource(architecture, pieces.read(folder / "weights", architecture.shapes), folder)
         shapes = {name: architecture.shapes[name] for name in trained}

@@ -1,28 +1,23 @@
 """A model's structure, without its weights."""
 
 import copy
-import logging
+import json
 import math
-from collections.abc import Sequence
-from dataclasses import asdict, dataclass
+from collections.abc import Mapping, Sequence
+from dataclasses import asdict, dataclass, replace
 from functools import cached_property
 from typing import Any
 
 import torch
 import transformers
-from transformers.models.auto.modeling_auto import MODEL_FOR_CAUSAL_LM_MAPPING_NAMES, MODEL_MAPPING_NAMES
 
-from dsprune.models import modeling_sliced
+from dsprune.models import config_fields, modeling_sliced
 from dsprune.models.families import FAMILIES, Space, StockHeads
 from dsprune.models.projections import separate
+from dsprune.models.stored_types import StoredTypes
 
-_PER_LAYER_FIELDS = "layer_shapes", "vision_ffn_widths", "auto_map"
+_PER_LAYER_FIELDS = "layer_shapes", "vision_ffn_widths", "auto_map", "sliced_format_version"
 _PER_LAYER_TEXT_FIELDS = "per_layer_config", "allow_global_per_layer_attribute_access"
-
-# Shapes are read from `layer_shapes`, so the warning that comes with parsing a `per_layer_config` does not apply.
-logging.getLogger("transformers.integrations.heterogeneity.configuration_utils").addFilter(
-    lambda record: not record.getMessage().startswith("Reading global config value")
-)
 
 
 @dataclass(frozen=True)
@@ -33,8 +28,12 @@ class LayerShape:
 
 
 class Architecture:
-    def __init__(self, config: Any) -> None:
+    def __init__(
+        self, config: Any, source_fields: dict[str, Any] | None = None, types: StoredTypes | None = None
+    ) -> None:
+        """`source_fields` are those of the config.json that `config` was read from, before any pruning."""
         self.config, self.text = config, config.get_text_config()
+        self._source_fields, self.types = source_fields, types or StoredTypes()
         self.family, text = FAMILIES[config.model_type], self.text
         self.hidden_size: int = text.hidden_size
         self.vocabulary: int = text.vocab_size
@@ -43,6 +42,7 @@ class Architecture:
         self.is_per_layer = hasattr(config, "layer_shapes")
         if self.is_per_layer:
             modeling_sliced.declare_heads(config)
+            modeling_sliced.declare_classes(config, self.family.model_class)
         self._declared = LayerShape(
             getattr(text, "num_key_value_heads", text.num_attention_heads),
             text.num_attention_heads,
@@ -62,7 +62,36 @@ class Architecture:
     @classmethod
     def from_fields(cls, fields: dict[str, Any]) -> "Architecture":
         """Those of a config.json."""
-        return cls(transformers.AutoConfig.for_model(**fields))
+        fields = config_fields.without_leftovers(fields)
+        return cls(config_fields.parse(fields), fields)
+
+    def fields(self) -> dict[str, Any]:
+        """For a config.json, spelled as the source's was."""
+        source = self._source_fields or config_fields.without_leftovers(json.loads(self.config.to_json_string()))
+        return config_fields.edited(source, self.config)
+
+    def with_types(self, types: Mapping[str, torch.dtype] | StoredTypes) -> "Architecture":
+        """Those in which the parameters are stored. The type that the config asks readers to load them in stays."""
+        if not isinstance(types, StoredTypes):
+            types = StoredTypes.of(types, self.shapes, self.family)
+        typed = self._with_stated_type(self.config.dtype or types.usual)
+        typed.types = replace(types, usual=None) if types.usual == typed.config.dtype else types
+        return typed
+
+    def stored_as(self, dtype: torch.dtype) -> "Architecture":
+        """With one type for all parameters."""
+        typed = self._with_stated_type(dtype)
+        typed.types = StoredTypes()
+        for inner in (getattr(typed.config, name) for name in typed.config.sub_configs):
+            inner.dtype = inner.dtype and dtype
+        return typed
+
+    def with_vocabulary(self, size: int, tied: bool) -> "Architecture":
+        if (size, tied) == (self.vocabulary, self.is_tied):
+            return self
+        config = copy.deepcopy(self.config)
+        config.get_text_config().vocab_size, config.tie_word_embeddings = size, tied
+        return Architecture(config, self._source_fields, self.types)
 
     def with_layers(
         self,
@@ -89,26 +118,39 @@ class Architecture:
             text.head_dim = self.head_dim
         if getattr(text, "layer_types", None):
             text.layer_types = [text.layer_types[index] for index in kept or range(len(layers))]
+            if hasattr(text, "max_window_layers") and "sliding_attention" in self.text.layer_types:
+                text.max_window_layers = text.layer_types.count("full_attention")  # older readers go by this
         if hasattr(getattr(config, "vision_config", None), "out_hidden_size"):
             config.vision_config.out_hidden_size = hidden_size
         if len(set(vision_ffn)) == 1:
             config.vision_config.intermediate_size = vision_ffn[0]
         elif vision_ffn:
             config.vision_ffn_widths = list(vision_ffn)
-        config.architectures = [family.model_class if is_stock else f"Sliced{family.model_class}"]
         if not is_stock:
             config.layer_shapes = [asdict(layer) for layer in layers]
-            config.auto_map = {
-                "AutoModel": f"modeling_sliced.Sliced{MODEL_MAPPING_NAMES[config.model_type]}",
-                self.auto_class: f"modeling_sliced.Sliced{family.model_class}",
-            }
-            if MODEL_FOR_CAUSAL_LM_MAPPING_NAMES.get(config.model_type) == family.model_class:
-                config.auto_map["AutoModelForCausalLM"] = config.auto_map[self.auto_class]
-        return Architecture(config)
+        elif config.architectures != ["MistralForCausalLM"] or config.model_type != "ministral":
+            config.architectures = [family.model_class]
+        return Architecture(config, self._source_fields, self.types.of_layers(kept or range(len(layers)), family))
 
     def is_stock(self, layer: LayerShape, hidden_size: int) -> bool:
         """Whether a stock config can give all layers this shape."""
         return bool(layer.heads and layer.ffn) and self._takes(layer.heads, hidden_size)
+
+    @property
+    def is_tied(self) -> bool:
+        return self.family.vocabulary_tables[1] not in self.shapes
+
+    @property
+    def dtype(self) -> torch.dtype:
+        """The type in which the blocks are stored. A bare config may not say."""
+        return self.types.usual or self.config.dtype or torch.bfloat16
+
+    def dtype_of(self, name: str) -> torch.dtype:
+        return self.types.exceptions.get(name, self.dtype)
+
+    @property
+    def stored_bytes(self) -> int:
+        return sum(shape.numel() * self.dtype_of(name).itemsize for name, shape in self.shapes.items())
 
     @property
     def width_step(self) -> int:
@@ -190,6 +232,12 @@ class Architecture:
 
     def matrix_parameters(self, layer: LayerShape) -> int:
         return self.hidden_size * sum(rows * self.family.matrices(space) for space, rows in self.widths(layer).items())
+
+    def _with_stated_type(self, dtype: torch.dtype | None) -> "Architecture":
+        typed = copy.copy(self)  # with the shapes, which are slow to find
+        typed.config = copy.deepcopy(self.config)
+        typed.config.dtype, typed.text = dtype, typed.config.get_text_config()
+        return typed
 
     def _count(self, names: Sequence[str]) -> int:
         return sum(self.shapes[name].numel() for name in names if name in self.shapes)

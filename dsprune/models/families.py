@@ -79,6 +79,7 @@ class Family:
     transposed: bool = False  # projections are stored as inputs × outputs
     ffn_field: str = "intermediate_size"
     renames: Mapping[str, str] = field(default_factory=dict)  # patterns in the names that published files use
+    published: Mapping[str, str] = field(default_factory=dict)  # the way back, for the starts of names
     vision: Vision | None = None
 
     @property
@@ -183,6 +184,12 @@ FAMILIES = {
             r"^(model\.)?vision_tower\.(vision_model\.)?": "model.vision_tower.",
             r"^multi_modal_projector\.": "model.multi_modal_projector.",
         },
+        published={
+            "model.language_model.": "language_model.model.",
+            "lm_head.": "language_model.lm_head.",
+            "model.vision_tower.": "vision_tower.vision_model.",
+            "model.multi_modal_projector.": "multi_modal_projector.",
+        },
         vision=Vision(
             ("model.vision_tower", "model.multi_modal_projector"),
             exits={"model.multi_modal_projector.mm_input_projection_weight": 1},
@@ -206,13 +213,13 @@ FAMILIES = {
         norms={Space.QUERY: "ln_1", Space.FFN: "ln_2"},
         transposed=True,
         ffn_field="n_inner",
-        renames={r"^(?=(h|wte|wpe|ln_f)\.)": "transformer."},
     ),
     "qwen2_5_vl": Family(
         "Qwen2_5_VLForConditionalGeneration",
         StockHeads.FILL,
         decoder="model.language_model",
         renames={r"^model\.(?!language_model|visual)": "model.language_model.", r"^visual\.": "model.visual."},
+        published={"model.language_model.": "model.", "model.visual.": "visual."},
         vision=Vision(
             ("model.visual",),
             exits={"model.visual.merger.mlp.2.weight": 0, "model.visual.merger.mlp.2.bias": 0},

@@ -1,67 +1,100 @@
 """Finding, checking and opening Hugging Face model folders."""
 
 import json
-import re
-from functools import partial
 from pathlib import Path
 
 import torch
 
+from dsprune.console import say
 from dsprune.errors import UserError, blaming
+from dsprune.models import limits, modeling_sliced
+from dsprune.models.adapted_folder import adapted_folder
+from dsprune.models.adapter import ADAPTER_CONFIG, Adapter
 from dsprune.models.architecture import Architecture
-from dsprune.models.families import FAMILIES, Family
+from dsprune.models.companions import COMPANION_FILES, edited_settings
+from dsprune.models.families import FAMILIES
 from dsprune.models.hub import Location
-from dsprune.models.projections import from_stock
-from dsprune.models.source import COMPANION_FILES, ModelSource
-from dsprune.models.weights import Tensors, stored_tensors
+from dsprune.models.merging import import_peft, merged
+from dsprune.models.projections import from_stock, stock_parts
+from dsprune.models.source import ModelSource
+from dsprune.models.tensor_names import stock_name as stock_name
+from dsprune.models.weight_files import as_stock_tensors, read_weights, types_of
+from dsprune.models.weights import Tensors
 
-WEIGHT_INDEX = "model.safetensors.index.json"
-_REDUNDANT_TENSORS = ("lm_head.weight", "rotary_emb.inv_freq", ".attn.bias", ".attn.masked_bias")
+
+def locate(name: str) -> tuple[Location, Adapter | None]:
+    """Where a model's config and weights are, and any adapter that goes on top."""
+    location = Location.of(name, "config.json", ADAPTER_CONFIG)
+    adapter = Adapter.at(location)
+    return adapter.base() if adapter else location, adapter
 
 
 def open_architecture(name: str) -> Architecture:
     """Of a folder, a model on the Hugging Face Hub, or a config file."""
-    return read_architecture(Path(name) if Path(name).is_file() else _fetch(name, "config.json"), name)
+    if Path(name).is_file():
+        return read_architecture(Path(name), name)
+    base, adapter = locate(name)
+    architecture = _base_architecture(base, name)
+    return adapter.adapted(architecture) if adapter else architecture
 
 
 def open_model(name: str) -> ModelSource:
-    """Open a folder, or a model on the Hugging Face Hub."""
-    architecture = read_architecture(_fetch(name, "config.json"), name)
-    folder = _fetch(name, "model*.safetensors", WEIGHT_INDEX, *COMPANION_FILES)
-    weights = stored_tensors(_weight_files(folder, name)).renamed(partial(stock_name, architecture.family))
-    return stock_model(architecture, weights, folder, name)
+    """Open a folder, or a model on the Hugging Face Hub, with any adapter merged in."""
+    base, adapter = locate(name)
+    architecture = _base_architecture(base, name)
+    if adapter:
+        import_peft(name)  # before the weights are fetched
+    folder = _description(base, adapter, architecture) if adapter else base.fetch(*COMPANION_FILES)
+    edited_settings(folder)  # refuses now what could not be written at the end
+    weights = as_stock_tensors(read_weights(base), architecture, base.name)
+    types = types_of(weights, base.name)
+    architecture = _untied_if_unequal(architecture, weights, base.name)
+    if adapter:
+        weights, adapted = merged(weights, architecture, adapter), adapter.adapted(architecture)
+        if architecture.is_tied and not adapted.is_tied:
+            say(f"The adapter {name} changes the embeddings and the output head differently, so they are untied.")
+        architecture = _untied_if_unequal(adapted, weights, name)
+    return _model(architecture, weights, types, folder)
 
 
 def stock_model(architecture: Architecture, weights: Tensors, folder: Path, name: str) -> ModelSource:
-    """From weights with the stock model's names. Errors call them `name`."""
-    family = architecture.family
-    _check_weights(architecture, weights, name)
-    architecture.config.dtype = weights.rows(family.vocabulary_tables[0], 0, 1).dtype
-    return ModelSource(architecture, from_stock(weights, family, architecture.shapes), folder)
+    """From a trainer's weights, whose type the config does not know. Errors call them `name`."""
+    weights = as_stock_tensors(weights, architecture, name)
+    types = types_of(weights, name)
+    architecture = architecture.stored_as(types[architecture.family.vocabulary_tables[0]])
+    return _model(_untied_if_unequal(architecture, weights, name), weights, types, folder)
 
 
 def open_own_model(folder: Path) -> ModelSource:
     """One that was written with its projections apart, as dsprune holds them."""
-    return ModelSource(
-        read_architecture(folder, str(folder)), stored_tensors(_weight_files(folder, str(folder))), folder
-    )
+    weights, architecture = read_weights(Location(str(folder), folder)), read_architecture(folder, str(folder))
+    return ModelSource(architecture.with_types(types_of(weights, str(folder))), weights, folder)
 
 
 def fetch_description(name: str) -> Path:
     """A folder with all of a model but its weights."""
-    return _fetch(name, "config.json", *COMPANION_FILES)
+    base, adapter = locate(name)
+    return _description(base, adapter, _base_architecture(base, name)) if adapter else base.fetch(*COMPANION_FILES)
 
 
 def read_architecture(path: Path, name: str) -> Architecture:
     """Of a folder or a config file."""
     with blaming(f"Cannot read the config.json of {name}"):
-        fields = json.loads((path if path.is_file() else path / "config.json").read_bytes())
+        file = path if path.is_file() else path / "config.json"
+        if file.stat().st_size > limits.MOST_CONFIG_BYTES:
+            raise UserError(f"{file} is larger than {limits.MOST_CONFIG_BYTES >> 20} MiB, the limit for a config.")
+        fields = json.loads(file.read_bytes())
         if (family := fields.get("model_type")) not in FAMILIES:
             raise UserError(f"{name} is a {family!r} model. Supported: {', '.join(FAMILIES)}.")
-        if fields.get("quantization_config"):
+        if fields.get("quantization_config") or (fields.get("text_config") or {}).get("quantization_config"):
             raise UserError(f"{name} is quantized. Prune the original model, and quantize the result.")
+        if fields.get("sliced_format_version", 1) > modeling_sliced.FORMAT_VERSION:
+            raise UserError(f"{name} was written by a newer dsprune. Upgrade to use it.")
+        limits.check_sizes(fields, name)
         architecture = Architecture.from_fields(fields)
-        if (inner := architecture.text.model_type) not in (family, f"{family}_text", "llama"):
+        limits.check_channels(sum(layer.ffn for layer in architecture.layers) + sum(architecture.vision_ffn), name)
+        inner = architecture.text.model_type
+        if inner not in (architecture.config.model_type, f"{family}_text", "llama"):
             raise UserError(f"{name} has a {inner!r} language model, and {family!r} is supported only around Llama.")
         for option in "add_cross_attention", "use_bidirectional_attention":
             if getattr(architecture.text, option, False):
@@ -70,44 +103,26 @@ def read_architecture(path: Path, name: str) -> Architecture:
         return architecture
 
 
-def fingerprint(model: ModelSource) -> str:
-    return model.weights.fingerprint(model.architecture.shapes)
+def _base_architecture(base: Location, name: str) -> Architecture:
+    role = f" (the base_model_name_or_path of the adapter {name})" * (base.name != name)
+    return read_architecture(base.folder, base.name + role)
 
 
-def stock_name(family: Family, name: str) -> str:
-    for pattern, replacement in family.renames.items():
-        name = re.sub(pattern, replacement, name)
-    return name
+def _description(base: Location, adapter: Adapter, architecture: Architecture) -> Path:
+    inherited, own = (location.fetch(*COMPANION_FILES) for location in (base, adapter.location))
+    return adapted_folder(inherited, own, adapter.adapted(architecture))
 
 
-def _fetch(name: str, *patterns: str) -> Path:
-    return Location.of(name, *patterns).folder
+def _untied_if_unequal(architecture: Architecture, weights: Tensors, name: str) -> Architecture:
+    """As transformers loads it: a head that was trained apart is not thrown away."""
+    if not architecture.is_tied or weights.are_equal(*architecture.family.vocabulary_tables):
+        return architecture
+    say(f"{name}: config.json ties the output head to the embeddings, but their weights differ, so they are untied.")
+    return architecture.with_vocabulary(architecture.vocabulary, tied=False)
 
 
-def _weight_files(folder: Path, name: str) -> list[Path]:
-    if (folder / "model.safetensors").exists():
-        return [folder / "model.safetensors"]
-    if not (folder / WEIGHT_INDEX).exists():
-        raise UserError(
-            f"{name} has no safetensors weights. Pickled weights (.bin) can run code and are not read: "
-            "if you trust them, load the model with transformers and save it again."
-        )
-    with blaming(f"Cannot read {folder / WEIGHT_INDEX}"):
-        files = json.loads((folder / WEIGHT_INDEX).read_bytes())["weight_map"].values()
-        return [folder / Path(file).name for file in sorted(set(files))]
-
-
-def _check_weights(architecture: Architecture, weights: Tensors, name: str) -> None:
-    for tensor, shape in architecture.stock_shapes.items():
-        if tensor not in weights.shapes:
-            raise UserError(f"{name} lacks the tensor {tensor}, which its config.json calls for.")
-        if weights.shapes[tensor] != shape:
-            found = list(weights.shapes[tensor])
-            raise UserError(f"{name}: {tensor} has the shape {found}, but config.json implies {list(shape)}.")
-    for tensor in weights:
-        if tensor not in architecture.stock_shapes and not tensor.endswith(_REDUNDANT_TENSORS):
-            raise UserError(f"{name} holds {tensor}, which a stock {architecture.config.model_type} model does not.")
-    if "lm_head.weight" in weights.shapes.keys() - architecture.shapes.keys():
-        embeddings = weights[architecture.family.vocabulary_tables[0]]
-        if not torch.equal(weights["lm_head.weight"], embeddings):
-            raise UserError(f"{name}: config.json ties the output head to the embeddings, but their weights differ.")
+def _model(architecture: Architecture, weights: Tensors, types: dict[str, torch.dtype], folder: Path) -> ModelSource:
+    """`weights` and `types` have the stock model's names."""
+    family, shapes = architecture.family, architecture.shapes
+    own_types = {part: types[whole] for whole, parts in stock_parts(family, shapes).items() for part in parts}
+    return ModelSource(architecture.with_types(own_types), from_stock(weights, family, shapes), folder)

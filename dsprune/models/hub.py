@@ -1,12 +1,13 @@
 """Fetching models from the Hugging Face Hub, or from its cache when the Hub cannot be reached."""
 
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from pathlib import Path
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 from huggingface_hub import snapshot_download
-from huggingface_hub.errors import IncompleteSnapshotError
+from huggingface_hub.errors import LocalEntryNotFoundError
+from huggingface_hub.utils.tqdm import tqdm
 
 from dsprune.errors import blaming
 
@@ -44,12 +45,22 @@ class Location(NamedTuple):
 
     def fetch(self, *patterns: str) -> Path:
         """The folder, with the files that match `patterns` at hand too."""
-        return _snapshot(self.name, self.commit, patterns) if self.commit else self.folder
+        if not self.commit or all((self.folder / pattern).exists() for pattern in patterns):
+            return self.folder
+        return _snapshot(self.name, self.commit, patterns)
+
+
+class _NoBar(tqdm):
+    def __init__(self, *arguments: Any, **options: Any) -> None:
+        super().__init__(*arguments, **options | {"disable": True})
 
 
 def _snapshot(name: str, revision: str | None, patterns: tuple[str, ...]) -> Path:
+    bar = None if any(pattern.endswith(".safetensors") for pattern in patterns) else _NoBar
     with blaming(f"{name} is not a folder here, and cannot be fetched from the Hugging Face Hub"):
         try:
-            return Path(snapshot_download(name, revision=revision, allow_patterns=list(patterns)))
-        except IncompleteSnapshotError as error:  # from_pretrained caches only what it needs, and so may we
-            return Path(error.snapshot_path)
+            return Path(snapshot_download(name, revision=revision, allow_patterns=list(patterns), tqdm_class=bar))
+        except LocalEntryNotFoundError:  # from_pretrained caches only what it needs, which may be all that we do
+            with suppress(LocalEntryNotFoundError):
+                return Path(snapshot_download(name, revision=revision, allow_patterns=[], local_files_only=True))
+            raise

@@ -1,7 +1,6 @@
 """Telling whether a model is the one that was seen before, by its content and not by its path."""
 
 import hashlib
-import json
 from pathlib import Path
 from typing import Any
 
@@ -9,12 +8,13 @@ import orjson
 
 from dsprune.errors import blaming
 from dsprune.models.architecture import Architecture
+from dsprune.models.companions import VOCABULARY_FILES, companions
 from dsprune.models.meaning import differences, meaning
 from dsprune.models.source import ModelSource
+from dsprune.models.tokenizer_files import read_fields
 
 _PREFIX = "v2:"  # release 0.1.0 stored a bare digest, of the start of each tensor
 _PARTS = "weights", "config", "tokenizer", "chat template"
-_VOCABULARY_FILES = ("tokenizer.json",), ("tekken.json", "tokenizer.model", "vocab.json", "merges.txt")
 _TOKENIZER_SETTINGS = "bos_token", "eos_token", "add_bos_token", "add_eos_token", "add_prefix_space", "legacy"
 
 
@@ -60,14 +60,13 @@ def _sampled_digest(model: ModelSource) -> str:
 
 def _tokenizer(folder: Path) -> dict[str, Any]:
     """A cache may lack the files that tokenizer.json makes redundant."""
-    groups = ([folder / name for name in names if (folder / name).is_file()] for names in _VOCABULARY_FILES)
     found: dict[str, Any] = {}
-    for path in next(filter(None, groups), []):
+    for path in (companions(folder, ["tokenizer.json"]) or companions(folder, VOCABULARY_FILES)).values():
         if path.suffix == ".json":  # padding and truncation are left by whoever used it last
-            found[path.name] = _fields(path) | {"padding": None, "truncation": None}
+            found[path.name] = read_fields(path) | {"padding": None, "truncation": None}
         else:
             found[path.name] = hashlib.sha256(path.read_bytes()).hexdigest()
-    settings = _fields(folder / "special_tokens_map.json") | _fields(folder / "tokenizer_config.json")
+    settings = read_fields(folder / "special_tokens_map.json") | read_fields(folder / "tokenizer_config.json")
     for name in _TOKENIZER_SETTINGS:
         value = settings.get(name)
         found[name] = value.get("content") if isinstance(value, dict) else value
@@ -78,13 +77,9 @@ def _chat_templates(folder: Path) -> list[Any]:
     """The processor's and the tokenizer's, wherever these keep them."""
     paths = [*folder.glob("chat_template.jinja"), *sorted(folder.glob("additional_chat_templates/*.jinja"))]
     own = [path.read_text("utf-8") for path in paths] or [
-        _fields(folder / "tokenizer_config.json").get("chat_template")
+        read_fields(folder / "tokenizer_config.json").get("chat_template")
     ]
-    return [_fields(folder / "chat_template.json").get("chat_template"), *own]
-
-
-def _fields(path: Path) -> dict[str, Any]:
-    return json.loads(path.read_bytes()) if path.is_file() else {}
+    return [read_fields(folder / "chat_template.json").get("chat_template"), *own]
 
 
 def _digest(value: Any) -> str:

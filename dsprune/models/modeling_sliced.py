@@ -12,11 +12,21 @@ from typing import Any
 import torch
 import transformers
 from torch import nn
+from transformers.models.auto import modeling_auto
 
 if int(transformers.__version__.partition(".")[0]) < 5:
     raise ImportError("This model needs transformers 5.17 or later. Version 4 would misread its rotary settings.")
 
+FORMAT_VERSION = 1  # of the config's own entries
 OUTPUTS = "o_proj", "down_proj", "c_proj", "fc2"
+AUTO_CLASSES = {
+    "AutoModel": modeling_auto.MODEL_MAPPING_NAMES,
+    "AutoModelForCausalLM": modeling_auto.MODEL_FOR_CAUSAL_LM_MAPPING_NAMES,
+    "AutoModelForImageTextToText": modeling_auto.MODEL_FOR_IMAGE_TEXT_TO_TEXT_MAPPING_NAMES,
+    "AutoModelForSequenceClassification": modeling_auto.MODEL_FOR_SEQUENCE_CLASSIFICATION_MAPPING_NAMES,
+    "AutoModelForTokenClassification": modeling_auto.MODEL_FOR_TOKEN_CLASSIFICATION_MAPPING_NAMES,
+    "AutoModelForQuestionAnswering": modeling_auto.MODEL_FOR_QUESTION_ANSWERING_MAPPING_NAMES,
+}
 
 
 class OutputBias(nn.Module):
@@ -136,6 +146,13 @@ def declare_heads(config: Any) -> None:
         vars(text).update(per_layer_config=layers, allow_global_per_layer_attribute_access=True)
 
 
+def declare_classes(config: Any, model_class: str) -> None:
+    """Have every Auto class that knows the family find its sliced form here."""
+    config.architectures, config.sliced_format_version = [f"Sliced{model_class}"], FORMAT_VERSION
+    known = {auto: names[config.model_type] for auto, names in AUTO_CLASSES.items() if config.model_type in names}
+    config.auto_map = {auto: f"modeling_sliced.Sliced{name}" for auto, name in known.items()}
+
+
 class PerLayerShapes:
     """Mixed into a stock model, with or without its output head."""
 
@@ -167,4 +184,10 @@ def __getattr__(name: str) -> type:
     if not name.startswith("Sliced"):
         raise AttributeError(name)
     stock = getattr(transformers, name.removeprefix("Sliced"))
-    return globals().setdefault(name, type(name, (PerLayerShapes, stock), {"__module__": __name__}))
+    sliced = globals()[name] = type(name, (PerLayerShapes, stock), {"__module__": __name__})
+    # A pipeline complains of any class that its task does not list. No real config has this key.
+    key = type(f"{name}Config", (stock.config_class,), {"__module__": __name__})
+    for auto, names in AUTO_CLASSES.items():
+        if stock.__name__ in names.values():
+            getattr(transformers, auto)._model_mapping.register(key, sliced)
+    return sliced

@@ -31,7 +31,7 @@ def from_stock(stored: Tensors, family: Family, shapes: Mapping[str, torch.Size]
     """`shapes` are those inside dsprune."""
     places = {
         name: (whole, sum(shapes[earlier][0] for earlier in parts[:at]))
-        for whole, parts in _parts(family, shapes).items()
+        for whole, parts in stock_parts(family, shapes).items()
         for at, name in enumerate(parts)
     }
 
@@ -41,11 +41,11 @@ def from_stock(stored: Tensors, family: Family, shapes: Mapping[str, torch.Size]
             return stored[whole][:, first + start : first + stop].T.contiguous()
         return stored.rows(whole, first + start, first + stop)
 
-    return Tensors(shapes, rows)
+    return Tensors(shapes, rows, stored.made_from)
 
 
 def as_stock(tensors: Tensors, family: Family, stock_shapes: Mapping[str, torch.Size]) -> Tensors:
-    parts = _parts(family, tensors.shapes)
+    parts = stock_parts(family, tensors.shapes)
 
     def rows(name: str, start: int, stop: int) -> Tensor:
         transposed = _is_transposed(family, parts[name][0])
@@ -57,7 +57,7 @@ def as_stock(tensors: Tensors, family: Family, stock_shapes: Mapping[str, torch.
     return Tensors(stock_shapes, rows)
 
 
-def _parts(family: Family, shapes: Mapping[str, torch.Size]) -> dict[str, list[str]]:
+def stock_parts(family: Family, shapes: Mapping[str, torch.Size]) -> dict[str, list[str]]:
     """For each tensor of the stock model, ours that make it up, in order."""
     parts: dict[str, list[str]] = {}
     for name in shapes:

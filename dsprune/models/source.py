@@ -1,8 +1,8 @@
 """A model whose weights stay on disk until they are needed."""
 
-import shutil
+import json
 from collections.abc import Callable
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import partial
 from pathlib import Path
 from typing import Any
@@ -10,23 +10,11 @@ from typing import Any
 import torch
 from torch import nn
 
+from dsprune.errors import UserError
 from dsprune.models.architecture import Architecture
+from dsprune.models.companions import copy_companions
 from dsprune.models.projections import as_stock
 from dsprune.models.weights import Tensors
-
-# What a model folder holds besides its config and weights.
-COMPANION_FILES = (
-    "tokenizer*",
-    "vocab.json",
-    "merges.txt",
-    "special_tokens_map.json",
-    "added_tokens.json",
-    "chat_template.*",
-    "additional_chat_templates/*.jinja",
-    "*processor_config.json",
-    "generation_config.json",
-    "LICENSE*",
-)
 
 
 @dataclass(frozen=True)
@@ -38,7 +26,16 @@ class ModelSource:
     @property
     def dtype(self) -> torch.dtype:
         """The type that the model is served in."""
-        return self.architecture.config.dtype
+        return self.architecture.dtype
+
+    def stored_as(self, dtype: torch.dtype) -> "ModelSource":
+        """To be written in this type alone. The weights are not rounded yet."""
+        return replace(self, architecture=self.architecture.stored_as(dtype))
+
+    def rounded(self) -> "ModelSource":
+        """With each tensor in the type that it is stored in. Training and merging leave them more precise."""
+        types = {name: partial(_rounded, dtype=self.architecture.dtype_of(name)) for name in self.weights}
+        return replace(self, weights=self.weights.changed(types))
 
     @property
     def stock_weights(self) -> Tensors:
@@ -107,12 +104,16 @@ class ModelSource:
 
     def write_description(self, folder: Path) -> None:
         """Write everything but the weights."""
-        self.architecture.config.to_json_file(folder / "config.json")
-        for pattern in COMPANION_FILES:
-            for path in filter(Path.is_file, self.folder.glob(pattern)):
-                copy = folder / path.relative_to(self.folder)
-                copy.parent.mkdir(exist_ok=True)
-                shutil.copyfile(path, copy)
+        (folder / "config.json").write_text(json.dumps(self.architecture.fields(), indent=2, sort_keys=True) + "\n")
+        self.architecture.types.write(folder)
+        copy_companions(self.folder, folder)
+
+
+def _rounded(part: torch.Tensor, dtype: torch.dtype) -> torch.Tensor:
+    result = part.to(dtype)
+    if dtype == torch.float16 != part.dtype and result.isinf().any():
+        raise UserError("The model has weights beyond the range of float16. Export it with --dtype bfloat16.")
+    return result
 
 
 def _make_buffers(module: Any, owner: Any, device: torch.device) -> None:

@@ -54,13 +54,18 @@ class Tower:
         self._source, self._dtype, self._device = source, dtype, device
         self._vision = source.architecture.family.vision
         self._exit = next(iter(self._vision.exits)).rpartition(".")[0]
-        trunk = [name for name in source.architecture.tower_names if name not in self._vision.exits]
-        self.key = source.weights.fingerprint(trunk), source.weights.fingerprint(self._vision.exits)
         self.is_gated = False
 
     @classmethod
     def of(cls, source: ModelSource, dtype: torch.dtype, device: torch.device) -> "Tower | None":
         return cls(source, dtype, device) if source.architecture.vision_ffn else None
+
+    @cached_property
+    def key(self) -> tuple[str, str]:
+        """Digests of the trunk and of the last projection, as they are computed with."""
+        names, exits = self._source.architecture.tower_names, self._vision.exits
+        weights = self._source.weights.changed(dict.fromkeys(names, lambda part: part.to(self._dtype)))
+        return weights.only(name for name in names if name not in exits).digest, weights.only(exits).digest
 
     @property
     def blocks(self) -> nn.ModuleList:

@@ -2,7 +2,7 @@
 
 import hashlib
 import json
-from collections.abc import Callable, Iterable, Iterator, Mapping
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import ExitStack
 from functools import cached_property
@@ -17,14 +17,21 @@ from dsprune.errors import UserError, blaming
 MOMENTS = ("exp_avg", "exp_avg_sq")  # Adam's state, named and shaped like the weights
 RUN_ELEMENTS = 2**23
 _HASHING_THREADS = 8
-_TYPE_NAMES = {torch.float64: "F64", torch.float32: "F32", torch.float16: "F16", torch.bfloat16: "BF16"}
+TYPE_NAMES = {torch.float64: "F64", torch.float32: "F32", torch.float16: "F16", torch.bfloat16: "BF16"}
 
 
 class Tensors(Mapping[str, Tensor]):
     """Tensors that are read or made when asked for. `rows(name, start, stop)` does only the work for those rows."""
 
-    def __init__(self, shapes: Mapping[str, torch.Size], rows: Callable[[str, int, int], Tensor]) -> None:
-        self.shapes, self.rows = shapes, rows
+    def __init__(
+        self,
+        shapes: Mapping[str, torch.Size],
+        rows: Callable[[str, int, int], Tensor],
+        made_from: Sequence["Tensors"] = (),
+    ) -> None:
+        """`made_from` stands in for these in the digest, if arithmetic may round them differently elsewhere."""
+        self.shapes, self.rows, self.made_from = shapes, rows, made_from
+        self._sources: Mapping[str, str] = {}
 
     @staticmethod
     def held(tensors: Mapping[str, Tensor]) -> "Tensors":
@@ -50,16 +57,20 @@ class Tensors(Mapping[str, Tensor]):
         return Tensors(self.shapes, rows)
 
     def renamed(self, rename: Callable[[str], str]) -> "Tensors":
-        old = {rename(name): name for name in self.shapes}
-        return Tensors({new: self.shapes[old[new]] for new in old}, lambda name, *span: self.rows(old[name], *span))
+        return self.aliased({rename(name): name for name in self.shapes})
 
-    def fingerprint(self, names: Iterable[str]) -> str:
-        """Tells models apart without reading them whole: a hash of the shape and a few rows of every tensor."""
-        digest = hashlib.sha256()
-        for name in names:
-            start = self.flat(name, 0, min(self.shapes[name].numel(), 4096))
-            digest.update(repr(tuple(self.shapes[name])).encode() + start.float().numpy().tobytes())
-        return digest.hexdigest()
+    def aliased(self, sources: Mapping[str, str]) -> "Tensors":
+        """Under the keys of `sources`, the tensors that its values name."""
+        shapes = {name: self.shapes[source] for name, source in sources.items()}
+        aliased = Tensors(shapes, lambda name, start, stop: self.rows(sources[name], start, stop))
+        aliased._sources = sources
+        return aliased
+
+    def are_equal(self, one: str, other: str) -> bool:
+        if self._sources.get(one, one) == self._sources.get(other, other):
+            return True
+        runs = zip(self.in_runs([one]), self.in_runs([other]), strict=True)
+        return all(torch.equal(first, second.to(first.dtype)) for (_, first), (_, second) in runs)
 
     def only(self, names: Iterable[str]) -> "Tensors":
         return Tensors({name: self.shapes[name] for name in names}, self.rows)
@@ -67,11 +78,12 @@ class Tensors(Mapping[str, Tensor]):
     @cached_property
     def digest(self) -> str:
         """Of every name, shape, type and value."""
+        if self.made_from:
+            return hashlib.sha256("".join(each.digest for each in self.made_from).encode()).hexdigest()
 
         def of_one(name: str) -> bytes:
-            digest = hashlib.sha256(f"{name} {tuple(self.shapes[name])}".encode())
+            digest = hashlib.sha256(f"{name} {tuple(self.shapes[name])} {self.rows(name, 0, 1).dtype}".encode())
             for _, part in self.in_runs([name]):
-                digest.update(str(part.dtype).encode())
                 digest.update(_bytes_of(part))
             return digest.digest()
 
@@ -95,13 +107,16 @@ class Tensors(Mapping[str, Tensor]):
         return len(self.shapes)
 
 
-def stored_tensors(paths: Iterable[Path]) -> Tensors:
-    files, shapes = {}, {}
+def stored_tensors(paths: Iterable[Path], chosen: Mapping[str, Path] | None = None) -> Tensors:
+    """`chosen` decides between copies of a tensor in several files."""
+    files: dict[str, Path] = {}
+    shapes = {}
     for path in paths:
         try:
             with safe_open(path, "pt") as file:
                 for name in file.keys():  # noqa: SIM118
-                    files[name], shapes[name] = path, torch.Size(file.get_slice(name).get_shape())
+                    if name not in files or (chosen or {}).get(name) == path:
+                        files[name], shapes[name] = path, torch.Size(file.get_slice(name).get_shape())
         except (SafetensorError, OSError) as error:
             raise UserError(f"{path} is missing, cut off or not a safetensors file ({error}).") from error
     return Tensors(shapes, lambda name, start, stop: mapped(files[name], name)[start:stop])
@@ -147,7 +162,7 @@ def _header(tensors: Mapping[str, Tensor]) -> tuple[bytes, dict[str, int]]:
     entries, starts, end = {}, {}, 0
     for name, tensor in sorted(tensors.items(), key=lambda item: -item[1].itemsize):
         starts[name], end = end, end + tensor.nbytes
-        entries[name] = {"dtype": _TYPE_NAMES[tensor.dtype], "shape": tensor.shape, "data_offsets": [starts[name], end]}
+        entries[name] = {"dtype": TYPE_NAMES[tensor.dtype], "shape": tensor.shape, "data_offsets": [starts[name], end]}
     text = json.dumps({"__metadata__": {"format": "pt"}, **entries}, separators=(",", ":")).encode()
     text += b" " * (-len(text) % 8)
     return len(text).to_bytes(8, "little") + text, {name: 8 + len(text) + start for name, start in starts.items()}

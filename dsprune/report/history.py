@@ -1,6 +1,7 @@
 """Where a pruned model came from. It travels in the model's folder, and holds only for the weights that it names."""
 
 import json
+import re
 from collections.abc import Mapping
 from dataclasses import asdict, dataclass
 from pathlib import Path
@@ -8,11 +9,12 @@ from typing import Any
 
 from dsprune.errors import UserError, blaming
 from dsprune.files import atomic
-from dsprune.models.folder import fingerprint
+from dsprune.models.identity import matches, weights_fingerprint
+from dsprune.models.privacy import without_paths
 from dsprune.models.source import ModelSource
 
 FILE = "pruning.json"
-FORMAT_VERSION = 1
+FORMAT_VERSION = 2  # the fingerprint of version 1 covered only the start of each tensor
 
 
 @dataclass(frozen=True)
@@ -25,8 +27,9 @@ class History:
     @classmethod
     def of(cls, base_model: str, method: str, figures: Mapping[str, Any]) -> "History":
         """Folders get published, so no path on the user's machine is kept."""
-        name, kept = _public(base_model), {key: value for key, value in figures.items() if not isinstance(value, str)}
-        return cls(name, name == base_model, method, kept | {"teacher": _public(figures.get("teacher", base_model))})
+        kept = without_paths({key: value for key, value in figures.items() if not isinstance(value, str)})
+        teacher = _public(figures.get("teacher", base_model))
+        return cls(_public(base_model), _is_on_hub(base_model), method, kept | {"teacher": teacher})
 
     @classmethod
     def read(cls, folder: Path, model: ModelSource) -> "History | None":
@@ -37,13 +40,17 @@ class History:
             fields = json.loads(path.read_bytes())
             if fields.pop("format_version") > FORMAT_VERSION:
                 raise UserError(f"{path} was written by a newer dsprune. Upgrade to use it.")
-            return cls(**fields) if fields.pop("fingerprint") == fingerprint(model) else None
+            return cls(**fields) if matches(model, fields.pop("fingerprint")) else None
 
     def write(self, folder: Path, model: ModelSource) -> None:
         with atomic(folder / FILE) as path:
-            stamp = {"format_version": FORMAT_VERSION, "fingerprint": fingerprint(model)}
+            stamp = {"format_version": FORMAT_VERSION, "fingerprint": weights_fingerprint(model.rounded())}
             path.write_text(json.dumps(stamp | asdict(self), indent=1))
 
 
+def _is_on_hub(name: str) -> bool:
+    return bool(re.fullmatch(r"(\w[\w.-]*/)?\w[\w.-]*", name)) and not Path(name).exists()
+
+
 def _public(name: str) -> str:
-    return Path(name).name if Path(name).is_absolute() else name
+    return name if _is_on_hub(name) else Path(name).resolve().name
