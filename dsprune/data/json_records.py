@@ -44,8 +44,8 @@ def invalid(where: str, cause: str, column: int, found: str) -> UserError:
     return UserError(f"{where}: the JSON is cut off or not valid ({cause}, column {column}{shown})")
 
 
-def read_values(stream: io.TextIOWrapper, name: str) -> Iterator[Placed]:
-    """Objects and arrays of them, spaced in any way. An array of messages is one record."""
+def read_values(stream: io.TextIOWrapper, name: str, field: str | None = None) -> Iterator[Placed]:
+    """Objects and arrays of them, spaced in any way. An array of messages is one record, unless `field` is in them."""
     scanner = Scanner(stream, name)
     while first := scanner.peek():
         if first != "[":
@@ -54,7 +54,7 @@ def read_values(stream: io.TextIOWrapper, name: str) -> Iterator[Placed]:
             continue
         where, items = scanner.where(), scanner.items()
         for item in items:
-            if is_message(item) and item.keys() & {"content", "value"} and "text" not in item:
+            if is_message(item) and item.keys() & {"content", "value"} and (field or "text") not in item:
                 yield scanner.gathered(chain([item], items)), where
             else:
                 yield from ((each, f"{name}, record {at}") for at, each in enumerate(chain([item], items), 1))

@@ -6,9 +6,9 @@ from collections.abc import Iterator
 from dsprune.errors import UserError
 
 MAX_RECORD_CHARACTERS = 2**24
-FREE_BLANKS = 2**22  # characters
+FREE_BLANKS = 2**20  # characters
 BLANKS_PER_CHARACTER = 16
-EMPTY_RECORD = 16  # counts as so many blank characters
+EMPTY_RECORD = 4  # counts as so many blank characters
 
 
 class Blanks:

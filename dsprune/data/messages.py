@@ -11,6 +11,7 @@ from dsprune.data.tool_calls import calls_in, structured
 from dsprune.errors import UserError
 
 MAX_MESSAGES = 100_000
+CALL_KEYS = ("tool_calls", "function_call")
 PLAIN_KEYS = {"role", "content", "from", "value"}
 WEIGHT_KEYS = ("weight", "train", "training", "trainable", "loss", "loss_mask", "loss_weight", "loss_scale")
 # As in Anthropic's hh-rlhf and Glaive's function calls.
@@ -61,7 +62,7 @@ def message(entry: Any, where: str) -> Message:
     given = {key: value for key, value in entry.items() if value is not None}
     speaker = speaker_of(given)
     role = ROLES.get(speaker)
-    has_content = role == "tool" or given.keys() & {"content", "value", "tool_calls", "function_call"}
+    has_content = role == "tool" or given.keys() & {"content", "value"} or any(map(given.get, CALL_KEYS))
     if not (given.keys() & {"role", "from"} and has_content):
         raise UserError(
             f"{where}: expected 'role' and 'content', or 'from' and 'value'. The fields with a value are {list(given)}"
@@ -98,7 +99,7 @@ def parts_of(content: Any, role: str, where: str) -> list[Any]:
 
 def with_standard_keys(given: dict[str, Any], where: str) -> dict[str, Any]:
     """Keys that are not known here go to the template as they are."""
-    known = (*IMAGE_FIELDS, *WEIGHT_KEYS, *REASONING_KEYS, "masked", "tool_calls", "function_call")
+    known = (*IMAGE_FIELDS, *WEIGHT_KEYS, *REASONING_KEYS, *CALL_KEYS, "masked")
     kept = {key: value for key, value in given.items() if key not in known}
     if any(is_off(given.get(key)) for key in WEIGHT_KEYS) or given.get("masked") is True:
         kept["weight"] = 0

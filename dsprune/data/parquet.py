@@ -129,6 +129,8 @@ def restorer(kind: pa.DataType) -> Callable[[Any], Any] | None:
     """
     if getattr(kind, "extension_name", None) == "arrow.json":
         return from_json
+    if pa.types.is_timestamp(kind) or pa.types.is_date(kind):  # which Arrow's JSON reader makes of such strings
+        return lambda moment: moment.isoformat().removesuffix("T00:00:00")
     if pa.types.is_struct(kind):
         fields = {field.name: restorer(field.type) or same for field in kind}
         return lambda value: {key: fields[key](item) for key, item in value.items() if item is not None}

@@ -68,7 +68,7 @@ def read_any(source: Source, name: str, field: str | None, beside: Beside) -> It
 def read_records(stream: io.TextIOWrapper, name: str, kind: str | None, field: str | None) -> Iterator[tuple[Any, str]]:
     if kind in ("csv", "tsv"):
         return spreadsheets.read_rows(stream, name, field, "," if kind == "csv" else "\t")
-    return json_records.read_values(stream, name) if kind == "json" else json_records.read_lines(stream, name)
+    return json_records.read_values(stream, name, field) if kind == "json" else json_records.read_lines(stream, name)
 
 
 def read_text(stream: io.TextIOWrapper, name: str) -> Iterator[Text]:

@@ -51,6 +51,7 @@ CHAT_SIDE_FIELDS = (
 )
 NEVER_MISSED = frozenset((*IMAGE_FIELDS, *REJECTED_FIELDS, *TOOL_FIELDS))
 CAPTION_PROMPT = "Describe this image."
+GLAIVE_SYSTEM = "SYSTEM: "
 FIELDS_LOOKED_AT, VALUES_LOOKED_AT = 64, 8  # for text that is not used
 
 NOWHERE = Beside()
@@ -268,7 +269,7 @@ def conversation(messages: list[Message], record: Record, where: str, beside: Be
     messages, images = attach(messages, listed_in(record), beside, where)
     system = record.get(first_of(SYSTEM_FIELDS, record) or "")
     if isinstance(system, str) and messages[0]["role"] != "system":
-        messages.insert(0, turn("system", system.removeprefix("SYSTEM: ")))
+        messages.insert(0, turn("system", system.removeprefix(GLAIVE_SYSTEM)))
     name = first_of(TOOL_FIELDS, record)
     tools = tool_calls.definitions(record[name], f"{where}: {name!r}") if name else []
     if tools and messages[0]["role"] == "system" and tool_calls.are_written_in(tools, text_of(messages[0])):
@@ -282,16 +283,15 @@ def with_unused(document: Document, used: list[str], record: Record) -> Document
         return document
     unused, whole = [], None
     for name, value in islice(record.items(), FIELDS_LOOKED_AT):
-        if name != spelling(name) and spelling(name) in record:
-            continue
-        if name in used or name in NEVER_MISSED:
+        if name in used or name in NEVER_MISSED or not isinstance(value, str | list | dict):
             continue
         known = name in QUESTION_FIELDS or name in ANSWER_FIELDS or name in CONTEXT_FIELDS
         for text in islice(leaves(value), VALUES_LOOKED_AT):
             if isinstance(text, str) and (is_prose(text) or (known and text is value)):
                 if whole is None:
                     whole = document.text if isinstance(document, Text) else "".join(map(text_of, document.messages))
-                if text.strip().removeprefix("SYSTEM: ") not in whole:
+                is_respelt = name != spelling(name) and spelling(name) in record
+                if not is_respelt and text.strip().removeprefix(GLAIVE_SYSTEM) not in whole:
                     unused.append(name)
                     break
     return replace(document, unused=tuple(unused)) if unused else document

@@ -27,7 +27,7 @@ def read_rows(stream: io.TextIOWrapper, name: str, field: str | None, usual: str
     if any("\0" in cell for cell in header):
         raise UnicodeError
     names = list(filter(None, header))
-    main = main_fields(names, field, f"{where}, which must name the columns")
+    main = main_fields(names, field, f"{where}, which must name the columns, with no title above them")
     if twice := [key for key, count in Counter(map(spelling, names)).items() if count > 1]:
         raise UserError(f"{where}: two columns are named {twice[0]!r}")
     needed = header.index(names[-1]) + 1
@@ -56,8 +56,7 @@ class Rows:
 
     def __init__(self, stream: io.TextIOWrapper, name: str, usual: str) -> None:
         self.name, self.lines = name, enumerate(lines_of(stream, name), 1)
-        self.taken: list[str] = []  # the lines of the row that is being read
-        self.start = self.size = 0
+        self.start, self.size, self.last_line = 0, 0, ""  # of the row that is being read
         number, first = self.filled_line()
         if hint := EXCEL_HINT.fullmatch(first):
             self.separator, (number, first) = hint[1], self.filled_line()
@@ -73,10 +72,9 @@ class Rows:
 
     def fed(self, first: tuple[int, str]) -> Iterator[str]:
         for number, line in chain([first], self.lines):
-            if not self.taken:
-                self.start, self.size = number, 0
-            self.taken.append(line)
-            self.size += len(line)
+            if not self.size:
+                self.start = number
+            self.size, self.last_line = self.size + len(line), line
             if self.size > lines.MAX_RECORD_CHARACTERS + 1:
                 raise too_long(f"{self.where} (is a quote never closed?)")
             yield line
@@ -91,13 +89,13 @@ class Rows:
                 yield cells, self.where
 
     def next_cells(self) -> list[str] | None:
-        self.taken = []
+        self.size = 0
         limit = csv.field_size_limit(2 * lines.MAX_RECORD_CHARACTERS)  # which is the whole process's
         try:
             return next(self.reader, None)
         except csv.Error as error:
-            if self.separator == "\t" and len(self.taken) == 1:  # many programs write TSV with no quoting at all
-                return self.taken[0].removesuffix("\n").split("\t")
+            if self.separator == "\t" and self.size == len(self.last_line):  # TSV often has no quoting at all
+                return self.last_line.removesuffix("\n").split("\t")
             raise UserError(
                 f"{self.where}: a quote is not closed, or a quote inside a cell is not doubled ({error})"
             ) from error

@@ -100,4 +100,4 @@ def neighbours(stream: io.BufferedIOBase, name: str, location: str) -> Iterator[
     while rest := stream.read(2**16):  # a compressed stream is checked at its end
         if rest.strip(b"\0"):
             raise UserError(f"{name}: there is more after the end of the tar. It is damaged, or several tars joined")
-        blanks.blank(len(rest) // 64)
+        blanks.blank(len(rest) // 256)

@@ -197,6 +197,7 @@ BAD = {
     "role.jsonl": (jsonl([{"messages": [{"role": "cat", "content": "a"}]}]), "message 1: unknown role 'cat'"),
     "keys.jsonl": (jsonl([{"messages": [{"role": "user", "body": "a"}]}]), "with a value are .*'body'"),
     "null.jsonl": (jsonl([{"messages": turns("a", None)}]), "message 2: expected 'role' and 'content'"),
+    "no-calls.jsonl": (jsonl([{"messages": [{"role": "assistant", "tool_calls": []}]}]), "expected 'role' and"),
     "array.jsonl": (FORMS["array.json"], "must be named .json"),
     "video.jsonl": (jsonl([{"messages": turns([{"type": "video"}], "a")}]), "list of text parts"),
     "unanswered.jsonl": (jsonl([{"messages": turns("a")}]), "no conversation has an assistant's response"),

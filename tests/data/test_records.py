@@ -167,9 +167,13 @@ def test_parquet_adds_no_nulls_and_a_null_in_json_stays():
 
 @pytest.mark.parametrize(
     ("kind", "stored", "expected"),
-    [(pa.map_(pa.string(), pa.int8()), [("a", 1)], {"a": 1}), (pa.json_(), '{"a": null}', {"a": None})],
+    [
+        (pa.map_(pa.string(), pa.int8()), [("a", 1)], {"a": 1}),
+        (pa.json_(), '{"a": null}', {"a": None}),
+        (pa.struct({"day": pa.timestamp("s")}), {"day": 86_400}, {"day": "1970-01-02"}),
+    ],
 )
-def test_arrows_maps_and_json_are_objects(kind, stored, expected):
+def test_arrows_own_types_become_json_again(kind, stored, expected):
     calls = pa.StructArray.from_arrays([pa.array(["find"]), pa.array([stored], kind)], ["name", "arguments"])
     message = pa.StructArray.from_arrays([pa.array(["assistant"]), calls], ["role", "function_call"])
     batch = pa.record_batch({"messages": pa.ListArray.from_arrays([0, 1], message)})
