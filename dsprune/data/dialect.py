@@ -15,9 +15,9 @@ from dsprune.data.messages import turn
 from dsprune.data.searching import END_THINK, THINK
 from dsprune.data.tool_calls import function_of
 
-SOUGHT, NAME = "zqsought", "zqname"  # words that no template has
+SOUGHT, NAME, TOOL = "zqsought", "zqname", "zqtool"  # words that no template has
 QUESTION, ANSWER = turn("user", "zqquestion"), turn("assistant", "zqanswer")
-FUNCTION = {"name": "zqtool", "description": "A tool.", "parameters": {"type": "object", "properties": {}}}
+FUNCTION = {"name": TOOL, "description": "A tool.", "parameters": {"type": "object", "properties": {}}}
 TOOLS = [{"type": "function", "function": FUNCTION}]
 CALL = {"type": "function", "function": {"name": NAME, "arguments": {"key": SOUGHT}}}
 RESULT_TAG = "<tool_response>"
@@ -83,11 +83,11 @@ class Dialect:
 
     @cached_property
     def takes_tools(self) -> bool:
-        return FUNCTION["name"] in self.template.attempt([QUESTION], TOOLS, prompt=True)
+        return TOOL in self.template.attempt([QUESTION], TOOLS, prompt=True)
 
     @cached_property
     def takes_bare_tools(self) -> bool:
-        return FUNCTION["name"] in self.template.attempt([QUESTION], [FUNCTION], prompt=True)
+        return TOOL in self.template.attempt([QUESTION], [FUNCTION], prompt=True)
 
     @cached_property
     def call_style(self) -> CallStyle | None:
