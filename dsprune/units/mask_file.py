@@ -16,6 +16,7 @@ from dsprune.units.layout import LayerUnits, Units
 
 FORMAT_VERSION = 1
 _SPARE_BYTES, _BYTES_PER_UNIT = 2**20, 64  # room for every unit on an indented line of its own, in UTF-16
+_MOST_KEYS = 10_000  # of one object, which has one for each layer. Validation keeps an error for every wrong one
 
 
 def _not_boolean(value: Any) -> Any:
@@ -126,9 +127,11 @@ def _parsed(path: Path, most_bytes: int) -> _Removed:
 
 
 def _without_repeats(pairs: list[tuple[str, Any]]) -> dict[str, Any]:
-    if repeated := [key for key, count in Counter(key for key, _ in pairs).items() if count > 1]:
-        raise ValueError(f"the key {repeated[0]!r} appears twice")
-    return dict(pairs)
+    if len(pairs) > _MOST_KEYS:
+        raise ValueError(f"an object has {len(pairs):,} keys, and may have {_MOST_KEYS:,}")
+    if len(fields := dict(pairs)) < len(pairs):
+        raise ValueError(f"the key {Counter(key for key, _ in pairs).most_common(1)[0][0]!r} appears twice")
+    return fields
 
 
 def _check(units: Units, keep: Tensor, path: Path) -> None:

@@ -156,6 +156,7 @@ def test_a_mask_equals_zeroing_by_hand(tmp_path):
         ("[1, 0, 1]", "JSON object"),
         ('{"format_version": 1, "remove": {"layers": [1.5]}}', "fractional part"),
         pytest.param(" " * 2**21, "more than any mask of this model needs", id="large"),
+        pytest.param(json.dumps(dict.fromkeys(range(10_001))), "has 10,001 keys", id="many-keys"),
     ],
 )
 def test_a_bad_mask_is_refused(text, words, trained, tmp_path):
