@@ -1,20 +1,17 @@
 """`export`: any model that dsprune can read, in the format of a runtime. It needs no GPU and no launcher."""
 
-from dataclasses import replace
 from pathlib import Path
 from typing import Any, get_args
 
 import torch
 
 from dsprune import files
-from dsprune.config import ExportFormat, Padding, StoredType
+from dsprune.config import MOST_RANKS_A_LAYER, ExportFormat, Padding, StoredType
 from dsprune.console import gibibytes, short, table
 from dsprune.errors import UserError
-from dsprune.models.source import ModelSource
 from dsprune.origins import Origin, open_origin
 from dsprune.report.history import History
 from dsprune.report.outcome import sizes
-from dsprune.serving import MOST_RANKS
 from dsprune.units.mask_file import read_mask
 from dsprune.units.slicing import slice_model
 from dsprune.writers import WRITERS, Order
@@ -42,7 +39,7 @@ def export_model(
     origin = open_origin(str(source), str(like) if like else None, sparsity, verify=check)
     if mask:
         origin = _masked(origin, Path(mask), source)
-    model = _as_stored(origin.model, dtype)
+    model = origin.model.stored_as(getattr(torch, dtype)) if dtype else origin.model
     with files.exclusive(out):
         _check_out(out, format)  # another may have finished meanwhile
         written = WRITERS[format](Order(model, origin.history, out, check, pad, tp, inexact))
@@ -73,8 +70,8 @@ def _check_options(format: str, pad: str | None, tp: int | None, sparsity: float
         raise UserError(f"--pad is for --format hf. A {format} export pads by itself where it must.")
     if tp is not None and not (format == "megatron" or pad == "vllm"):
         raise UserError("--tp is a number of GPUs, for --format megatron or --pad vllm.")
-    if tp is not None and not 1 <= tp <= MOST_RANKS:
-        raise UserError(f"--tp cannot be {tp:,}: it is a number of GPUs, from 1 to {MOST_RANKS}.")
+    if tp is not None and not 1 <= tp <= MOST_RANKS_A_LAYER:
+        raise UserError(f"--tp cannot be {tp:,}: it is a number of GPUs, from 1 to {MOST_RANKS_A_LAYER}.")
     if sparsity is not None and not 0 < sparsity < 1:
         raise UserError(f"--sparsity cannot be {sparsity:g}: it is a share, such as 0.3.")
 
@@ -94,24 +91,3 @@ def _masked(origin: Origin, path: Path, source: str | Path) -> Origin:
     name = str(Path(source).resolve() if Path(source).exists() else source)
     figures = sizes(dense, model.architecture, dense.vision_ffn != model.architecture.vision_ffn)
     return Origin(model, History.of(name, "mask", figures), origin.notes + notes * bool(cut.silenced_heads))
-
-
-def _as_stored(model: ModelSource, dtype: StoredType | None) -> ModelSource:
-    """Rounded as it will be, and with a config that names no code but dsprune's."""
-    architecture = model.architecture.with_layers(model.architecture.layers)
-    stored = getattr(torch, dtype) if dtype else model.dtype
-    for config in (
-        architecture.config,
-        *(getattr(architecture.config, name) for name in architecture.config.sub_configs),
-    ):
-        config.dtype = stored
-
-    def rounded(part: torch.Tensor) -> torch.Tensor:
-        result = part.to(stored)
-        if stored == torch.float16 != part.dtype and result.isinf().any():
-            raise UserError("The model has weights beyond the range of float16. Use --dtype bfloat16.")
-        return result
-
-    return replace(
-        model, architecture=architecture, weights=model.weights.changed(dict.fromkeys(model.weights, rounded))
-    )

@@ -16,12 +16,9 @@ from dsprune.units.selector import select
 
 _BLOCKS = {"vllm": 128, "gguf": 256}  # of Marlin's kernels on each GPU, and of llama.cpp's K-quants
 _FEWEST_STEPS = 4
-MOST_RANKS = 128  # of tensor parallelism. No model of these families has more heads
 
 
 def with_shape(settings: Settings, origin: Architecture) -> Settings:
-    if settings.serving_tp > MOST_RANKS:
-        raise UserError(f"--serving-tp cannot be {settings.serving_tp:,}: it is a number of GPUs, up to {MOST_RANKS}.")
     if unable := "gguf" in settings.runtimes and not gguf.takes_per_layer(origin):
         gguf.served(origin)  # refuses what no shape could mend
     if unable and settings.shape == "per-layer":

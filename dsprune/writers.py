@@ -36,7 +36,8 @@ class Order:
             refuse_differences(differences, runtime, "--inexact")
 
     def check_disk(self, parameters: int) -> None:
-        check_disk(next(filter(Path.exists, self.out.parents)), parameters * self.model.dtype.itemsize)
+        own = self.model.architecture
+        check_disk(next(filter(Path.exists, self.out.parents)), parameters * own.stored_bytes // own.parameters)
 
 
 class Written(NamedTuple):
@@ -67,7 +68,7 @@ def to_hf(order: Order) -> Written:
 
 
 def to_gguf(order: Order) -> Written:
-    model, beside = order.model, order.out.with_name(f"mmproj-{order.out.name}")
+    model, beside = order.model.rounded(), order.out.with_name(f"mmproj-{order.out.name}")
     parameters, sees = gguf.served(model.architecture).parameters, gguf.has_projector(model.architecture)
     order.check_exact(gguf.differences(model), "llama.cpp")
     if sees and beside.exists():

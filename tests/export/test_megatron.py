@@ -284,7 +284,7 @@ def test_the_index_is_not_run(export, models, tmp_path):
 
 def test_the_check_runs_gpt_model_on_weights_rounded_as_served(tmp_path):
     model = source(tmp_path / "hf", "qwen2-sliced")
-    model.architecture.config.dtype = torch.bfloat16
+    model = model.stored_as(torch.bfloat16)
     notes = " ".join(megatron.write(model, tmp_path / "out"))
     assert "Zeros pad the layers" in notes
     assert "sizes: 1, 2" in notes

@@ -47,6 +47,8 @@ def dense(family, folder):
         return open_model(str(folder))
     if family == "qwen3":  # as published: vLLM's own class would drop the bias of o_proj
         sizes["attention_bias"] = False
+    if family == "ministral":
+        sizes["layer_types"] = ["sliding_attention", "full_attention"] * 2
     if family.startswith("gemma3"):  # scaled as in the 4B model and up
         sizes["layer_types"] = ["sliding_attention", "full_attention"] * 2
         sizes["rope_parameters"] = {

@@ -10,6 +10,7 @@ from torch import Tensor
 from dsprune.errors import UserError
 from dsprune.export import reference
 from dsprune.export.gguf import llama_cpp
+from dsprune.export.gguf.file import File
 from dsprune.export.gguf.projector import Projector
 from dsprune.export.gguf.vocabulary import Vocabulary
 from dsprune.export.gguf.writing import LanguageModel
@@ -65,7 +66,7 @@ def _check_tokens(vocabulary: Vocabulary, path: Path) -> int:
 def _check_predictions(model: ModelSource, language: LanguageModel, path: Path) -> float:
     text = llama_cpp.fitted(SAMPLE, language.vocabulary.encode, min(CONTEXT, model.architecture.positions))
     ids, found = (each[: language.served.context] for each in llama_cpp.predictions(path, text, CONTEXT))
-    allowed = _tolerance(language.file.dtype, gelu="gelu" in language.served.target.activations)
+    allowed = _tolerance(language.file, gelu="gelu" in language.served.target.activations)
     return _within(allowed, found, reference.logits(model, ids[None])[0], path, "logits")
 
 
@@ -81,12 +82,12 @@ def _check_features(model: ModelSource, path: Path, projector: Path) -> float:
     loaded = model.assemble(lambda name: model.parameter(name, torch.float32, cpu, name in tower), cpu, skeleton)
     tiles = pixels if model.architecture.config.model_type == "gemma3" else pixels[None]
     expected = loaded.base_model.get_image_features(tiles, return_dict=True).pooler_output[0][0, : len(found)]
-    return _within(_tolerance(settings.file.dtype, gelu=True), found, expected, projector, "image features")
+    return _within(_tolerance(settings.file, gelu=True), found, expected, projector, "image features")
 
 
-def _tolerance(dtype: torch.dtype, gelu: bool) -> float:
+def _tolerance(file: File, gelu: bool) -> float:
     """llama.cpp looks GELU up in a table of float16."""
-    return max(TOLERANCES[dtype], gelu * TOLERANCES[torch.float16])
+    return max(gelu * TOLERANCES[torch.float16], *(TOLERANCES[tensor.dtype] for tensor in file.tensors))
 
 
 def _within(allowed: float, found: Tensor, expected: Tensor, path: Path, what: str) -> float:

@@ -95,8 +95,10 @@ class File:
             yield tensor.name, _alignment(tensor.nbytes)
 
 
-def matrix_dtype(model: ModelSource) -> torch.dtype:
-    return model.dtype if model.dtype in _TYPES else torch.float32
+def matrix_dtype(model: ModelSource, name: str = "") -> torch.dtype:
+    """Of the matrix with this name, or else of most."""
+    dtype = model.architecture.dtype_of(name)
+    return dtype if dtype in _TYPES else torch.float32
 
 
 def _value_types(value: Any) -> tuple[gguf.GGUFValueType, gguf.GGUFValueType | None]:

@@ -87,5 +87,5 @@ class Projector:
             if renamed == _OFFSET_NORM:
                 weights = weights.changed({name: lambda weight: weight.float() + 1})
             is_matrix = len(weights.shapes[name]) == 2 and renamed.startswith(("v.blk", "mm.model"))
-            stored.append(Stored(renamed, matrix_dtype(model) if is_matrix else torch.float32, weights, [name]))
+            stored.append(Stored(renamed, matrix_dtype(model, name) if is_matrix else torch.float32, weights, [name]))
         return stored

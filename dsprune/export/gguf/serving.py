@@ -13,6 +13,7 @@ from dsprune.models.source import ModelSource
 from dsprune.units.padding import enclosing, pad_model
 
 QUANTIZATION_BLOCK = 32  # llama.cpp quantizes no matrix whose width is not a multiple of this
+TEXT_ONLY = "The GGUF holds the language model alone, without the image encoder: it takes text only."
 _EMPTY = LayerShape(0, 0, 0)
 
 
@@ -69,7 +70,7 @@ class Served:
         if has_projector(self.source):
             found.append("llama.cpp resizes and tiles images by its own rules, and not by the model's processor.")
         elif self.source.family.vision:
-            found.append("The GGUF holds the language model alone, without the image encoder: it takes text only.")
+            found.append(TEXT_ONLY)
         return found
 
     def padded(self, model: ModelSource) -> ModelSource:

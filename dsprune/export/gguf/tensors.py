@@ -1,5 +1,7 @@
 """A model's weights under llama.cpp's names and in its layouts, a run of rows at a time."""
 
+from functools import reduce
+
 import torch
 from torch import Tensor
 
@@ -30,7 +32,8 @@ def stored_tensors(model: ModelSource, served: Served) -> list[Stored]:
     for name, joined in parts.items():
         # llama.cpp adds and multiplies by vectors in float32 only, and never quantizes the positions.
         is_matrix = len(weights.shapes[joined[0]]) == 2 and name != _POSITIONS
-        stored.append(Stored(name, matrix_dtype(model) if is_matrix else torch.float32, weights, joined))
+        dtype = reduce(torch.promote_types, (matrix_dtype(padded, part) for part in joined))
+        stored.append(Stored(name, dtype if is_matrix else torch.float32, weights, joined))
     return stored
 
 

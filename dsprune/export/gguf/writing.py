@@ -5,7 +5,8 @@ from pathlib import Path
 from dsprune.export.gguf.file import File, matrix_dtype
 from dsprune.export.gguf.metadata import network_metadata
 from dsprune.export.gguf.projector import Projector
-from dsprune.export.gguf.serving import QUANTIZATION_BLOCK, served
+from dsprune.export.gguf.serving import QUANTIZATION_BLOCK, TEXT_ONLY, served
+from dsprune.export.gguf.targets import has_projector
 from dsprune.export.gguf.tensors import stored_tensors
 from dsprune.export.gguf.vocabulary import Vocabulary
 from dsprune.models.source import ModelSource
@@ -47,4 +48,4 @@ def write(model: ModelSource, path: Path, projector: Path | None = None) -> list
     if projector:
         Projector(model).file.write(projector)
     language.file.write(path)
-    return language.notes
+    return language.notes + [TEXT_ONLY] * (has_projector(model.architecture) and not projector)

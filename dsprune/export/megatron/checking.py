@@ -15,7 +15,6 @@ from dsprune.errors import UserError
 from dsprune.export import reference
 from dsprune.export.megatron.chunk_reading import read_checkpoint
 from dsprune.export.megatron.reading import read
-from dsprune.export.megatron.writing import as_served
 from dsprune.models.source import ModelSource
 from dsprune.parallel.hardware import memory_bytes
 
@@ -25,7 +24,7 @@ _TOLERANCE = 1e-3  # of the largest logit
 
 def check(model: ModelSource, folder: Path) -> str:
     """Returns a line that says what was checked."""
-    source, back = as_served(model), read(folder)
+    source, back = model.rounded(), read(folder)
     if back.architecture.layers != model.architecture.layers:
         raise UserError("The Megatron checkpoint reads back with other shapes than the model's.")
     names = list(model.architecture.shapes)

@@ -24,12 +24,13 @@ def folded(weights: Tensors, architecture: Architecture) -> Tensors:
     return weights.changed({name: partial(fold, *how) for name, how in _folds(architecture).items()})
 
 
-def unfolded(weights: Tensors, architecture: Architecture, dtype: torch.dtype) -> Tensors:
-    def unfold(offset: float, scale: float, part: Tensor) -> Tensor:
+def unfolded(weights: Tensors, architecture: Architecture) -> Tensors:
+    def unfold(dtype: torch.dtype, offset: float, scale: float, part: Tensor) -> Tensor:
         plain = part.double() / scale
         return (((plain - offset) * _GRID).round() / _GRID if offset else plain).to(dtype)
 
-    return weights.changed({name: partial(unfold, *how) for name, how in _folds(architecture).items()})
+    folds = _folds(architecture)
+    return weights.changed({name: partial(unfold, architecture.dtype_of(name), *folds[name]) for name in folds})
 
 
 def _folds(architecture: Architecture) -> dict[str, tuple[float, float]]:

@@ -12,6 +12,7 @@ from dsprune.export.megatron.parameters import EMBEDDINGS, FC2, PROJECTION, from
 from dsprune.export.megatron.training_arguments import check_arguments
 from dsprune.models.folder import fetch_description, read_architecture
 from dsprune.models.source import ModelSource
+from dsprune.models.stored_types import StoredTypes
 from dsprune.units.padding import unpad_model
 
 _TRACKER = "latest_checkpointed_iteration.txt"  # Megatron-LM's, beside the folders of its iterations
@@ -26,15 +27,17 @@ def read(folder: Path, like: str | None = None) -> ModelSource:
     """Without its padding, unless training has put that to use. `like` describes a checkpoint that is not ours."""
     folder = _latest(folder)
     stored = read_checkpoint(folder)
-    described = own_description(folder) or _description_of(like, folder)
+    exported = own_description(folder)
+    described = exported or _description_of(like, folder)
     own = read_architecture(described, str(described))
     check_arguments(folder, features(own))
     matrices = (key for key in stored if key.endswith((f"{PROJECTION}.weight", f"{FC2}.weight")))
+    dtype = stored.rows(next(matrices, EMBEDDINGS), 0, 0).dtype
+    own = own.with_types(StoredTypes.read(exported)) if exported else own.stored_as(dtype)  # a trainer has one type
     layers = stored_layers(stored.shapes, own, str(folder))
     padded = own if layers == own.layers else own.with_layers(layers)
     weights = from_megatron(stored, padded, str(folder))
-    dtype = own.config.dtype = padded.config.dtype = stored.rows(next(matrices, EMBEDDINGS), 0, 0).dtype
-    model = ModelSource(padded, unfolded(weights, padded, dtype), described)
+    model = ModelSource(padded, unfolded(weights, padded), described)
     if padded is own:
         return model
     try:

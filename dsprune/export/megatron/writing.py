@@ -2,7 +2,6 @@
 
 import json
 import shutil
-from dataclasses import replace
 from pathlib import Path
 
 from dsprune.console import short
@@ -14,7 +13,6 @@ from dsprune.export.megatron.parameters import to_megatron
 from dsprune.export.megatron.shapes import DEFAULT_TP, served, served_vocabulary
 from dsprune.models.architecture import Architecture
 from dsprune.models.source import ModelSource
-from dsprune.models.weights import Tensors
 from dsprune.units.padding import pad_model
 
 _BUILDER = Path(__file__).with_name("gpt_model.py")
@@ -22,7 +20,7 @@ _BUILDER = Path(__file__).with_name("gpt_model.py")
 
 def write(model: ModelSource, folder: Path, tp: int = DEFAULT_TP) -> list[str]:
     """Make the folder, padded so that `tp` ranks can share the model. Returns notes for the user."""
-    padded = pad_model(as_served(model), served(model.architecture, tp))
+    padded = pad_model(model.rounded(), served(model.architecture, tp))
     own, shapes, vocabulary = model.architecture, padded.architecture, served_vocabulary(model.architecture, tp)
     tensors = to_megatron(folded(padded.weights, shapes), shapes, vocabulary, model.dtype)
     description = describe(shapes, vocabulary, model.dtype)
@@ -34,12 +32,6 @@ def write(model: ModelSource, folder: Path, tp: int = DEFAULT_TP) -> list[str]:
     sizes = ", ".join(map(str, description["tensor_parallel_sizes"]))
     loading = f"It loads at these tensor-parallel sizes: {sizes}. {_BUILDER.name} in the folder builds and loads it."
     return [*_changes(own, shapes, vocabulary), loading]
-
-
-def as_served(model: ModelSource) -> ModelSource:
-    """A checkpoint's weights may be more precise than the type that its model is served in."""
-    weights = model.weights
-    return replace(model, weights=Tensors(weights.shapes, lambda *span: weights.rows(*span).to(model.dtype)))
 
 
 def _changes(own: Architecture, padded: Architecture, vocabulary: int) -> list[str]:

@@ -6,12 +6,11 @@ from dsprune.errors import UserError
 from dsprune.export.zero.files import tag_folder
 from dsprune.export.zero.partitions import read_parameters
 from dsprune.models.architecture import Architecture
-from dsprune.models.folder import fetch_description, read_architecture, stock_model, stock_name
+from dsprune.models.folder import fetch_description, read_architecture, stock_model
 from dsprune.models.source import ModelSource
+from dsprune.models.tensor_names import HEAD
 from dsprune.models.weights import Tensors
 
-# What torch.compile and activation checkpointing put into the names of the modules that they wrap.
-_WRAPPERS = "_orig_mod", "_checkpoint_wrapped_module"
 _ADAPTERS = "lora_", "lora.", ".base_layer.", ".modules_to_save."
 
 
@@ -24,7 +23,7 @@ def read(folder: Path, like: str | None = None) -> ModelSource:
     if adapter := next((name for name in weights if any(mark in name for mark in _ADAPTERS)), None):
         raise UserError(f"{tag} holds LoRA adapters, such as {adapter}. Merge them into the model with peft first.")
     name = f"{tag} (read as {like or described})"
-    return stock_model(architecture, _with_stock_names(weights, ties, architecture), described, name)
+    return stock_model(architecture, _with_ties(weights, ties, architecture), described, name)
 
 
 def _description_near(tag: Path) -> Path:
@@ -35,20 +34,11 @@ def _description_near(tag: Path) -> Path:
     raise UserError(f"There is no config.json in or above {tag}. Name the model that was trained with --like.")
 
 
-def _with_stock_names(weights: Tensors, ties: dict[str, str], architecture: Architecture) -> Tensors:
-    """Without the names of the modules that the training wrapped around the model."""
-    family = architecture.family
-    parts = {name: [part for part in name.split(".") if part not in _WRAPPERS] for name in [*weights, *ties]}
-
-    def without(depth: int) -> dict[str, str]:
-        return {name: stock_name(family, ".".join(path[depth:] or path)) for name, path in parts.items()}
-
-    options = map(without, range(max(map(len, parts.values()), default=1)))
-    names = max(options, key=lambda option: len(architecture.stock_shapes.keys() & option.values()))
-    sources = {names[alias]: name for alias, name in ties.items() if names[alias] in architecture.stock_shapes}
-    sources = {new: name for new, name in sources.items() if name in weights.shapes}
-    for name in weights:
-        if sources.setdefault(names[name], name) != name:
-            raise UserError(f"The checkpoint holds more than one model: it has {sources[names[name]]} and {name}.")
-    shapes = {new: weights.shapes[name] for new, name in sources.items()}
-    return Tensors(shapes, lambda new, start, stop: weights.rows(sources[new], start, stop))
+def _with_ties(weights: Tensors, ties: dict[str, str], architecture: Architecture) -> Tensors:
+    """A shared tensor under each of its names. A head that the config ties needs no second one."""
+    sources = {name: name for name in weights}
+    for alias, name in ties.items():
+        if name in weights.shapes and not (architecture.is_tied and (alias.endswith(HEAD) or name.endswith(HEAD))):
+            sources[alias] = name
+    shapes = {alias: weights.shapes[name] for alias, name in sources.items()}
+    return Tensors(shapes, lambda alias, start, stop: weights.rows(sources[alias], start, stop))
