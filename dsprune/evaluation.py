@@ -21,7 +21,7 @@ from dsprune.models.tokenizer import check_same_tokenizer, open_tokenizer
 from dsprune.models.tower import Tower
 from dsprune.parallel.hardware import check_fits, fast_dtype, reuse_freed_memory
 from dsprune.report.downstream import Tasks
-from dsprune.report.speed import load_for_serving, serving_speeds
+from dsprune.report.speed import load_for_serving, serving_speeds, speed_ratio
 from dsprune.run_folder import RunFolder
 from dsprune.units.layout import prunable
 
@@ -148,13 +148,17 @@ def describe(result: dict[str, Any]) -> str:
         dense, pruned = result["dense"][key], result["pruned"][key]
         return f"{show(dense):>10} {show(pruned):>10} {pruned / dense:6.2f}×"
 
+    def speed(phase: str) -> str:
+        dense, pruned = (result[role][f"{phase}_tokens_per_second"] for role in ("dense", "pruned"))
+        return f"{dense:10,.1f} {pruned:10,.1f}   {speed_ratio(result['dense'], result['pruned'], phase)}"
+
     rows = {
         "": f"{'dense':>10} {'pruned':>10}",
         "parameters": compared("parameters", short),
         "bytes": compared("bytes", short),
         "perplexity": compared("perplexity"),
-        "prefill tokens/s": compared("prefill_tokens_per_second"),
-        "decode tokens/s": compared("decode_tokens_per_second"),
+        "prefill tokens/s": speed("prefill"),
+        "decode tokens/s": speed("decode"),
     }
     for task, scores in result["dense"].get("tasks", {}).items():
         for metric in (each for each in scores if "_stderr" not in each):

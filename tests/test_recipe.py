@@ -3,10 +3,15 @@ import re
 import pytest
 from transformers import Qwen2Config
 
+import dsprune
 from dsprune import recipe
-from dsprune.config import parse_settings
+from dsprune.arguments import FLAGS
+from dsprune.cli import main
+from dsprune.config import parse_settings, schema
+from dsprune.layout import Placement
 from dsprune.models.architecture import Architecture
-from tests import launch
+from dsprune.parallel.hardware import Machine
+from tests import launch, tiny
 from tools import settings_page
 
 # The language model of Qwen2.5-VL-3B.
@@ -79,3 +84,34 @@ def test_links_in_the_docs_lead_somewhere():
             target = page.parent / path if path else page
             assert target.exists(), (page.name, path)
             assert not anchor or anchor in anchors(target), (page.name, path, anchor)
+
+
+@pytest.mark.parametrize(
+    ("lengths", "given", "gibibytes", "expected"),
+    [
+        ([100] * 50, {}, 64, 512),
+        ([100] * 50 + [1500], {}, 64, 2048),
+        ([700] * 500 + [30_000], {}, 64, 2048),  # one outlier does not slow every step
+        ([30_000] * 50, {}, 640, 16384),  # the model's context
+        ([30_000] * 50, {}, 8, 4096),
+        ([30_000] * 50, {"tokens": 30_000}, 64, 1024),
+        ([3000] * 50, {"tokens": 10**6, "batch_tokens": 3072}, 64, 1024),
+        ([3000] * 50, {"seq_len": 128}, 64, 128),
+    ],
+)
+def test_the_default_length_follows_the_conversations(lengths, given, gibibytes, expected):
+    model = Architecture(tiny.model(max_position_embeddings=16384).config)
+    placement = Placement(model, model, Machine("cpu", 1, gibibytes * 2**30, "float32"), None)
+    settings = parse_settings({"model": "-", "out": "-", "sparsity": 0.3, "data": "-"} | given)
+    assert placement.with_layout(placement.with_sizes(settings), lengths).seq_len == expected
+
+
+def test_every_plain_setting_has_a_flag_and_the_help_has_no_private_words(capsys):
+    assert set(FLAGS) == {key for key in schema() if "." not in key} - {"model", "align"}
+    for words in ["--version"], ["prune", "--help"]:
+        with pytest.raises(SystemExit, match="0"):
+            main(words)
+    said = capsys.readouterr().out
+    assert said.startswith(f"dsprune {dsprune.__version__}\n")
+    assert "how small (give one):" in said
+    assert not re.search(r"\b(rows?|ranks?|gates?|stream|ZeRO|FFN|stock)\b", said)

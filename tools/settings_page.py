@@ -10,9 +10,10 @@ Give a setting as a flag where the table shows one, as `--set key=value` (the va
 named by `--config`. `--set` overrides flags, which override the file. Unknown keys are errors. Counts may be written
 as `250k`, `1.5M` or `100B`. [The rules](method.md#the-rules) say how those marked "by rule" are chosen.
 
-In Python they are keywords, and bad input raises `dsprune.UserError`:
+In [Python](python.md) they are keywords.
 
-    summary = dsprune.prune("HuggingFaceTB/SmolLM2-135M", sparsity=0.3, tokens="250k", out="run", train={"lr": 2e-4})
+A count is at most 10¹⁵. The tokens of a step, of validation and of a measurement of curvature are at most 2²⁶, those
+that the model writes 10⁹, and `tp` 256. A YAML file has at most 1 MiB and 20,000 values, and no key twice.
 
 This page is printed by `tools/settings_page.py`.
 
