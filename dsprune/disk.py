@@ -45,5 +45,5 @@ def check_disk(folder: Path, needed: float) -> None:
         )
 
 
-def _width(student: Architecture) -> int:
-    return student.config.dtype.itemsize if student.config.dtype else 2
+def _width(student: Architecture) -> float:
+    return student.stored_bytes / student.parameters

@@ -130,8 +130,8 @@ def _compared(
     for role, source, perplexity, speeds in zip(
         _ROLES, sources, perplexities, serving_speeds(models, device), strict=True
     ):
-        count = source.architecture.parameters
-        result[role] = {"perplexity": perplexity, "parameters": count, "bytes": count * source.dtype.itemsize, **speeds}
+        count, size = source.architecture.parameters, source.architecture.stored_bytes
+        result[role] = {"perplexity": perplexity, "parameters": count, "bytes": size, **speeds}
     return result
 
 

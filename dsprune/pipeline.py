@@ -119,6 +119,8 @@ def _describe_models(job: Job, run: RunFolder, student: StudentState, result: di
     settings, goal = job.settings, job.goal
     write_mask(run.mask, Units(goal.origin), student.unit_ids)
     for folder in filter(Path.exists, [run.model, *run.milestones(settings.milestones).values()]):
+        if job.imaging:
+            job.imaging.limit_processor(folder)
         model = open_model(str(folder))
         figures = result if folder == run.model else sizes(goal.origin, model.architecture, goal.vision)
         write_card(folder, model, History.of(settings.model, settings.method, figures))

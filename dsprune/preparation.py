@@ -5,9 +5,12 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
+import torch
+
 from dsprune import data, disk, files, recipe, serving
 from dsprune.cocurve import protocols
 from dsprune.config import Settings, parse_settings
+from dsprune.data.tokenizer_check import check_tokens
 from dsprune.data.writing import Writer
 from dsprune.distill import fp8, teacher_cache
 from dsprune.distill.checkpoint import find_damage, link_checkpoint
@@ -22,6 +25,7 @@ from dsprune.models.tokenizer import check_same_tokenizer, is_instruct, open_tok
 from dsprune.parallel.ds_config import check_engine_config, read_ds_config
 from dsprune.parallel.world import World
 from dsprune.run_folder import RunFolder, model_changes
+from dsprune.stock_check import check_against_stock
 from dsprune.units.goal import Goal
 
 
@@ -34,6 +38,7 @@ class Job:
     text: data.Mixture
     writer: Writer | None  # of the model's own text
     placement: Placement
+    imaging: data.Imaging | None
     revisions: dict[str, str]  # of the Hub's repositories
 
     @property
@@ -79,6 +84,8 @@ def prepare(settings: Settings, run: RunFolder, world: World, dry_run: bool, rev
             written = disk.run_bytes(settings, student.architecture, periodic=dry_run)
             disk.check_disk(run.path, written - files.size(run.checkpoints))
     placement.with_layout(settings)  # refuse before packing the data
+    if not has_begun:
+        world.on_main(lambda: _check_against_stock(settings, student, teacher, tokenizer, world.device), slow=True)
     if settings.data:
         needed = settings.tokens + (settings.cocurve.refit_tokens or 0)
         world.on_main(
@@ -113,7 +120,7 @@ def prepare(settings: Settings, run: RunFolder, world: World, dry_run: bool, rev
         if settings.curvature and world.is_main and not run.curvature.exists():
             run.check_can_borrow(RunFolder(Path(settings.curvature)), settings, student, text.fingerprint)
     writer = Writer(text.own, tokenizer, is_instruct(student, tokenizer), not settings.data) if text.own else None
-    job = Job(settings, goal, student, teacher, text, writer, placement, revisions)
+    job = Job(settings, goal, student, teacher, text, writer, placement, imaging, revisions)
     if settings.sft.tokens:
         text.supervised()  # refuses conversations that do not fit a row
     rows = job.calibration_rows or math.ceil(settings.tokens / text.tokens_in(1))
@@ -121,6 +128,15 @@ def prepare(settings: Settings, run: RunFolder, world: World, dry_run: bool, rev
         advice = "none of the run's first rows has one (see --data, --data-weights and --seq-len)"
         raise _without_images(settings, advice)
     return job
+
+
+def _check_against_stock(
+    settings: Settings, student: ModelSource, teacher: ModelSource, tokenizer: Any, device: torch.device
+) -> None:
+    check_tokens(tokenizer)
+    check_against_stock(settings.model, student, device)
+    if settings.teacher:
+        check_against_stock(settings.teacher, teacher, device)
 
 
 def _is_another(teacher: ModelSource, student: ModelSource) -> bool:

@@ -10,11 +10,13 @@ from typing import Any, ClassVar, NamedTuple
 import orjson
 from PIL import Image
 
+from dsprune import files
 from dsprune.data.pictures import Inputs
 from dsprune.errors import UserError, blaming
 
 DEFAULT_PIXELS = 512 * 512
 COLOUR_SETTINGS = ("resample", "do_rescale", "rescale_factor", "do_normalize", "image_mean", "image_std")
+_PROCESSORS = "preprocessor", "processor"
 MAX_ASPECT = 200  # beyond which Qwen's processor refuses
 
 
@@ -47,7 +49,7 @@ class Imaging:
             raise UserError(f"the cap on an image's pixels must be at least 1, not {max_pixels}")
         if not 0 <= most_bad <= 1:
             raise UserError(f"the share of images that may be skipped must be from 0 to 1, not {most_bad}")
-        if not any((model_folder / f"{name}_config.json").exists() for name in ("preprocessor", "processor")):
+        if not any((model_folder / f"{name}_config.json").exists() for name in _PROCESSORS):
             raise UserError(f"{model_folder} has no preprocessor_config.json, which says how the model sees images")
         with blaming(f"Cannot read the image processor in {model_folder}"):
             own = kind.stock().from_pretrained(model_folder)
@@ -58,6 +60,18 @@ class Imaging:
     @staticmethod
     def restored(kind: str, settings: dict[str, Any]) -> "Imaging":
         return MODEL_TYPES[kind](settings)
+
+    def limit_processor(self, model_folder: Path) -> None:
+        """Make the processor in a pruned model's folder show it images as they were when it was pruned and scored."""
+        for path in filter(Path.exists, (model_folder / f"{name}_config.json" for name in _PROCESSORS)):
+            fields = orjson.loads(path.read_bytes())
+            if own := fields if path.stem == "preprocessor_config" else fields.get("image_processor"):
+                own |= self.limits()
+                files.write_json(path, fields)
+
+    def limits(self) -> dict[str, Any]:
+        """The fields of the stock processor's config that hold the cap."""
+        raise NotImplementedError
 
     @staticmethod
     def stock() -> Any:
@@ -99,6 +113,9 @@ class Tiled(Imaging):
         }
         return {"max_pixels": (tiles * tile) ** 2, "tile_side": tile // patch // merged, "processor": processor}
 
+    def limits(self) -> dict[str, Any]:
+        return {name: self.settings["processor"][name] for name in ("do_image_splitting", "size")}
+
     def shape(self, width: int, height: int) -> Shape:
         _, rows, columns = self.processor.get_number_of_image_patches(height, width, {})
         side, edge = self.settings["tile_side"], "<fake_token_around_image>"
@@ -131,6 +148,10 @@ class Native(Imaging):
         most = max(min(max_pixels or DEFAULT_PIXELS, own.size["longest_edge"]), (own.patch_size * own.merge_size) ** 2)
         processor = {name: getattr(own, name) for name in ("patch_size", "temporal_patch_size", "merge_size")}
         return {"max_pixels": most, "min_pixels": min(own.size["shortest_edge"], most), "processor": processor}
+
+    def limits(self) -> dict[str, Any]:
+        least, most = self.settings["min_pixels"], self.settings["max_pixels"]
+        return {"min_pixels": least, "max_pixels": most, "size": {"shortest_edge": least, "longest_edge": most}}
 
     @property
     def side(self) -> int:

@@ -1,12 +1,15 @@
 import fcntl
 import json
 import shutil
+from dataclasses import replace
 from pathlib import Path
 
 import pytest
+import torch
 from transformers import MixtralConfig
 
 from dsprune.cli import main
+from dsprune.models.folder import open_model
 from tests import tiny
 from tests.runs.reading import snapshot
 
@@ -167,3 +170,20 @@ def test_a_deepspeed_file_as_transformers_users_write_it(here):
         main(f"{GOOD} --batch-tokens 256 --ds-config ds.json".split())
     saved = Path("run/config.yaml").read_text()
     assert all(line in saved for line in ("micro_batch: 2", "lr: 0.0007", "lr_decay: none", "clip: 0.5"))
+
+
+def test_a_run_begins_by_comparing_its_reading_of_the_model_with_stock_transformers(here, monkeypatch, capsys):
+    def misread(name):
+        model = open_model(name)
+        return replace(model, weights=model.weights.changed({"model.layers.1.mlp.up_proj.weight": torch.neg}))
+
+    monkeypatch.setattr("dsprune.preparation.open_model", misread)
+    with pytest.raises(SystemExit, match="1"):
+        main(GOOD.split())
+    assert "does not read" in capsys.readouterr().err
+
+
+def test_eval_refuses_a_length_beyond_the_models(here, capsys):
+    with pytest.raises(SystemExit, match="1"):
+        main(["eval", "model", "--dense", "model", "--data", "text.jsonl", "--seq-len", "1T"])
+    assert "2,048 positions" in capsys.readouterr().err

@@ -198,3 +198,12 @@ def test_a_model_that_sees_is_not_pruned_on_text_alone_unasked(folder, text, dat
         with pytest.raises(dsprune.UserError, match=r"takes images.*images\.text_only=true"):
             dsprune.prune(model, data=files, out=tmp_path / "run", sparsity=0.3)
         assert not (tmp_path / "run").exists()
+
+
+def test_the_exports_processor_shows_images_as_they_were_scored(folder, data, tmp_path):
+    dsprune.prune(folder, data=data, out=tmp_path, sparsity=0.3, images={"max_pixels": 500}, **QUICK | CALIBRATION)
+    imaging, image = Imaging.of(folder, 500, 0), tiny_vision.drawing(0, (70, 70))[0]
+    scored = imaging.inputs(image)["pixel_values"]
+    pruned, dense = (imaging.stock().from_pretrained(each) for each in (tmp_path / "model", folder))
+    assert torch.equal(pruned([image], return_tensors="pt")["pixel_values"], scored)
+    assert dense([image], return_tensors="pt")["pixel_values"].numel() > scored.numel()
