@@ -10,8 +10,7 @@ from dsprune.data.own_text import OwnText
 from dsprune.data.packing import pack
 from dsprune.data.pictures import Picture
 from dsprune.data.preparing import prepare
-from dsprune.data.sources import check_sources
-from dsprune.data.storage import absolute
+from dsprune.data.sources import absolute, check_sources
 from dsprune.data.stream import Batch, Stream
 
 __all__ = [

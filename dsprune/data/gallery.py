@@ -1,6 +1,7 @@
 """The images of a packed folder: copied into one file of it, or left where they lie."""
 
 import math
+import os
 from dataclasses import replace
 from functools import partial
 from pathlib import Path
@@ -101,8 +102,12 @@ class Gallery:
     def picture(self, placed: Placed) -> Picture:
         return Picture(math.prod(placed.grid), placed.grid, partial(self.inputs, placed))
 
+    def where(self, location: str) -> str:
+        """An image that was not copied may have moved together with the folder."""
+        return storage.found_again(location, self.folder, os.path.exists)
+
     def inputs(self, placed: Placed) -> Inputs:
-        location = placed.image.location or self.copies
+        location = self.where(placed.image.location) if placed.image.location else self.copies
         content = storage.read_range(location, placed.image.offset, placed.size)
         if digest_of(content) != placed.digest:
             raise UserError(

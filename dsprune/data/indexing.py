@@ -9,25 +9,29 @@ from concurrent.futures.process import BrokenProcessPool
 from contextlib import closing
 from functools import partial
 from pathlib import Path
+from posixpath import basename
 from typing import Any
 
+import numpy as np
 from tqdm import tqdm
 
 from dsprune.data import storage
+from dsprune.data.copies import ALL_COPIES, COPIES_NOTE, Documents, cuts_for
+from dsprune.data.cuts import LEFT_OUT, text_with
 from dsprune.data.encoding import Encoder, own_threads_only, worker_count
 from dsprune.data.in_place import TOKENIZER, InPlaceShard, Reading
-from dsprune.data.journal import JOURNAL, Journal
+from dsprune.data.journal import Journal, remove_journal
 from dsprune.data.layouts import layout_of
-from dsprune.data.packed import VERSION, Packed, digest, identity, write_index
+from dsprune.data.likeness import ROW, Likeness, table_name
+from dsprune.data.packed import VERSION, Packed, identity, write_index
 from dsprune.data.packing import new_folder
-from dsprune.data.scanning import Span, scan
+from dsprune.data.scanning import Scanned, Span, scan
 from dsprune.data.sources import Sources, find_raw
 from dsprune.data.stretches import split
+from dsprune.data.versioned import digest
 from dsprune.errors import UserError
 
 MIN_PARALLEL_BYTES = 2**22  # less is done before processes could start
-
-Scanned = tuple[bytes, dict[str, Any]]
 
 
 def index(
@@ -45,13 +49,13 @@ def index(
     spans = spans_of(found, field)
     with new_folder(out, resumable=True) as unfinished:
         write_in_place(found, spans, tokenizer, unfinished, workers=workers, trust_ids=trust_ids)
-    (folder / JOURNAL).unlink()
+    remove_journal(folder)
     return "\n".join([f"indexed into {out}", *Packed(str(folder)).summary()])
 
 
 def spans_of(found: Sources, field: str | None) -> list[Span]:
     spans = []
-    for file in found.files:
+    for file in found.files + found.validation:
         if not (kind := layout_of(file.name)):
             raise UserError(
                 f"{file.location}: only Megatron .bin, Parquet and uncompressed .tar files can be used in place. "
@@ -70,15 +74,20 @@ def write_in_place(
     *,
     workers: int | None = None,
     trust_ids: bool = False,
+    is_validated: bool = False,
 ) -> None:
-    """Leaves the journal, for the caller to remove once nothing more can be lost."""
+    """Leaves the journal, for the caller to remove once nothing more can be lost.
+
+    Nothing is held out of data that has a validation split, or `is_validated` by one elsewhere.
+    """
     encoder = Encoder(tokenizer)
     how: dict[str, Any] = {"field": spans[0].layout.field, "bos": encoder.bos, "end_of_text": encoder.end_of_text}
-    method = digest([VERSION, how, trust_ids, encoder.backend.to_str()])
+    method = digest([VERSION, ROW.str, how, trust_ids, encoder.backend.to_str()])
     keys = [digest([method, layout.file, layout.spans(), number]) for layout, number in spans]
     with closing(Journal(folder)) as journal:
         missing = {key: span for key, span in zip(keys, spans, strict=True) if key not in journal.done}
-        results = scan_all(missing, partial(scan, encoder=encoder, trust_ids=trust_ids), worker_count(workers))
+        scan_one = partial(scan, encoder=encoder, likeness=Likeness(encoder.backend), trust_ids=trust_ids)
+        results = scan_all(missing, scan_one, worker_count(workers))
         done = len(spans) - len(missing)
         with closing(results):
             for key, scanned in tqdm(results, "indexing", len(spans), False, initial=done, delay=2, disable=None):
@@ -87,14 +96,35 @@ def write_in_place(
         encoder.backend.save(str(folder / TOKENIZER))
         how["entry_bytes"] = journal.entries.tell()
         shards, notes = described(spans, [journal.done[key] for key in keys], Reading(str(folder), **how))
+        write_table(folder, journal, keys)
+        validation = {storage.absolute(file.location) for file in found.validation}
+        for shard in shards:
+            shard.split = "held-out" if shard.location in validation else "train"
+        shards = shards if validation or is_validated else split(shards, found.title)
+        if cuts := cuts_for([Documents(str(folder), shards)])[0]:
+            shards = text_with(shards, cuts, LEFT_OUT)
+            notes.append(COPIES_NOTE.format(len(cuts)))
+        if not any(shard.split == "train" for shard in shards):
+            raise UserError(f"{found.title}: {ALL_COPIES}")
         write_index(
             folder,
-            split(shards, found.title),
+            shards,
+            has_validation=bool(validation),
             reading=how,
             tokenizer=identity(tokenizer, with_template=False),
             documents={},
             notes=found.notes + notes,
         )
+
+
+def write_table(folder: Path, journal: Journal, keys: Sequence[str]) -> None:
+    before = 0
+    with (folder / table_name("text")).open("wb") as table:
+        for key in keys:
+            rows = np.frombuffer(journal.documents(key), ROW).copy()
+            rows["start"] += before
+            table.write(rows.tobytes())
+            before += journal.done[key]["tokens"]
 
 
 def described(
@@ -103,6 +133,7 @@ def described(
     shards, ended, empty = [], set(), 0
     for span, known in zip(spans, map(dict, facts), strict=True):
         location = storage.absolute(span.layout.file.location)
+        del known["documents"]
         empty += known.pop("empty")
         if known.pop("has_ends"):
             ended.add(location)
@@ -112,9 +143,8 @@ def described(
         raise UserError(f"{min(blank)}: the file holds no text")
     notes = [f"empty documents were left out: {empty:,}"] if empty else []
     if endless := filled - ended:
-        notes.append(
-            f"documents are joined with no end-of-text token in {len(endless):,} files, such as {min(endless)}"
-        )
+        first = basename(min(endless))
+        notes.append(f"documents are joined with no end-of-text token in {len(endless):,} files, such as {first}")
     return [shard for shard in shards if shard.tokens], notes
 
 

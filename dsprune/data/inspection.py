@@ -37,7 +37,7 @@ def inspect(
     if samples < 0:
         raise UserError(f"--samples must be 0 or more, not {samples}")
     found = find(sources)
-    sections = [packed_lines(Packed(path, names), tokenizer, samples, imaging) for path, names in found.packed.items()]
+    sections = [packed_lines(packed, tokenizer, samples, imaging) for packed in found.folders()]
     if found.files:
         sections.append(raw_lines(found, tokenizer, field, samples, imaging))
     return "\n\n".join("\n".join(map(printable, lines)) for lines in sections)

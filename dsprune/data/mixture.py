@@ -94,6 +94,10 @@ class Mixture:
 def _end_to_end(documents: Batch, length: int) -> Batch:
     """Longer rows, in which each document sees those before it. Too few are repeated."""
     ids, labels = (tensor[documents.loss_mask] for tensor in (documents.input_ids, documents.labels))
-    places = torch.arange(max(1, len(ids) // length) * length).view(-1, length)
-    taken = places % len(ids)
-    return Batch(ids[taken], places % length, places >= 0, labels[taken], torch.full([len(places)], length))
+    starts = torch.arange(max(1, len(ids) // length)) * length
+    openings = (documents.position_ids[documents.loss_mask] == 0).nonzero()[:, 0]
+    if len(ids[openings].unique()) == 1:  # BOS, with which a row must begin too
+        starts = openings[torch.searchsorted(openings, starts, right=True) - 1]
+    places = torch.arange(length).repeat(len(starts), 1)
+    taken = (starts[:, None] + places) % len(ids)
+    return Batch(ids[taken], places, places >= 0, labels[taken], torch.full([len(places)], length))

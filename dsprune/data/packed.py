@@ -1,25 +1,26 @@
 """A folder of packed shards, or an index of the user's files: the list of shards, and the tokenizer they suit."""
 
-import hashlib
 import math
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import fields
+from functools import partial
 from pathlib import Path
+from posixpath import basename, dirname, join, split
 from typing import Any
-
-import orjson
 
 from dsprune.data import storage
 from dsprune.data.background import each
+from dsprune.data.cuts import LEFT_OUT, Cuts, without
 from dsprune.data.gallery import Gallery
 from dsprune.data.imaging import Imaging
 from dsprune.data.in_place import AnyShard, InPlaceShard, Reading
 from dsprune.data.shards import Shard
+from dsprune.data.versioned import digest, read_versioned, write_versioned
 from dsprune.errors import UserError
-from dsprune.files import atomic
 
 INDEX = "dsprune-index.json"
 VERSION = 2  # version 1 is the same without images
+KINDS = ("text", "chat")
 SHARDS_CHECKED_EARLY = 1024  # the rest are checked as they are read, so that starting does not grow with the data
 
 
@@ -27,73 +28,83 @@ def is_packed(folder: str) -> bool:
     return storage.look_up(f"{folder}/{INDEX}") is not None
 
 
-def digest(value: Any) -> str:
-    return hashlib.sha256(orjson.dumps(value, option=orjson.OPT_SORT_KEYS)).hexdigest()[:32]
-
-
 def fingerprint(shards: Iterable[AnyShard]) -> str:
     return digest([shard.digest for shard in shards])
 
 
 def identity(tokenizer: Any, with_template: bool) -> dict[str, Any]:
+    name = str(tokenizer.name_or_path)  # a folder may be shared, and a path on this disk is private
     return {
-        "name": tokenizer.name_or_path or "an unnamed tokenizer",
+        "name": (Path(name).resolve().name if name and Path(name).exists() else name) or "an unnamed tokenizer",
         "vocabulary": digest(tokenizer.get_vocab()),
         "chat_template": digest(tokenizer.chat_template) if with_template else None,
     }
 
 
-def read_versioned(path: str) -> dict[str, Any]:
-    try:
-        content = orjson.loads(storage.read_whole(path))
-        version = content["version"]
-    except (ValueError, TypeError, KeyError) as error:
-        raise UserError(f"{path} is cut off or damaged") from error
-    if version not in (1, VERSION):
-        raise UserError(f"{path} has format version {version}, and this dsprune reads versions 1 and {VERSION}")
-    return content
-
-
-def write_versioned(path: Path, **content: Any) -> None:
-    with atomic(path) as partial:
-        partial.write_bytes(orjson.dumps({"version": VERSION, **content}, option=orjson.OPT_INDENT_2))
-
-
 def write_index(folder: Path, shards: Sequence[AnyShard], **content: Any) -> None:
     names = [field.name for field in fields(shards[0])[1:] if field.init]  # the first says where the folder is now
-    write_versioned(folder / INDEX, **content, shards=[{name: getattr(s, name) for name in names} for s in shards])
+    entries = [{name: getattr(shard, name) for name in names} for shard in shards]
+    write_versioned(folder / INDEX, VERSION, content | {"lists_documents": True, "shards": entries})
 
 
 class Packed:
-    """With `names`, only those training shards are used. The held-out shards always are."""
+    """With `names`, only those training shards are used. The held-out shards always are.
 
-    def __init__(self, folder: str, names: Sequence[str] | None = None) -> None:
+    `cuts` is what a run leaves out, by kind, and `moved` says where it has found files in place.
+    """
+
+    def __init__(
+        self,
+        folder: str,
+        names: Sequence[str] | None = None,
+        *,
+        is_validation: bool = False,
+        cuts: Mapping[str, Cuts] | None = None,
+        moved: Mapping[str, str] | None = None,
+    ) -> None:
         self.folder = folder
-        index = read_versioned(f"{folder}/{INDEX}")
+        index = read_versioned(f"{folder}/{INDEX}", VERSION)
         self.in_place = "reading" in index
-        self.shards: Sequence[AnyShard]
+        self.listed: Sequence[AnyShard]  # all, as they were written
         try:
             self.gallery = Gallery(folder, **index["images"]) if index.get("images") else None
             self.skipped_images: int = index.get("skipped_images", 0)
+            self.made_from: list[tuple[str, int]] | None = index.get("made_from")  # some files' names and sizes
             if self.in_place:
                 reading = Reading(folder, **index["reading"])
-                self.shards = [InPlaceShard(reading, **entry) for entry in index["shards"]]
+                self.listed = _found([InPlaceShard(reading, **entry) for entry in index["shards"]], moved or {})
+                self.indexed = {entry["location"]: entry["bytes"] for entry in index["shards"]}  # where they were then
+                self.made_from = [(basename(location), size) for location, size in self.indexed.items()]
             else:
-                self.shards = [Shard(folder, **entry) for entry in index["shards"]]
-                for shard in self.shards:
+                self.listed = [Shard(folder, **entry) for entry in index["shards"]]
+                for shard in self.listed:
                     shard.gallery = self.gallery
             self.tokenizer = {key: index["tokenizer"][key] for key in ("name", "vocabulary", "chat_template")}
             self.documents: dict[str, int] = index["documents"] if names is None else {}
             self.notes: list[str] = index["notes"]
         except (TypeError, KeyError) as error:
             raise UserError(f"{folder}/{INDEX} is damaged ({error})") from error
-        if names is not None:
-            chosen = {f"{folder}/{name}" for name in names}
-            if strangers := chosen - {shard.location for shard in self.shards}:
-                raise UserError(f"{min(strangers)} lies in a packed folder whose index does not list it")
-            self.shards = [shard for shard in self.shards if shard.location in chosen or shard.split != "train"]
-        if not any(shard.split == "train" for shard in self.shards):
+        self.lists_documents: bool = index.get("lists_documents", False)
+        self.has_validation: bool = is_validation or index.get("has_validation", False)
+        chosen = {f"{folder}/{name}" for name in names or ()}
+        if strangers := chosen - {shard.location for shard in self.listed}:
+            raise UserError(f"{min(strangers)} lies in a packed folder whose index does not list it")
+
+        def used(shards: Iterable[AnyShard]) -> list[AnyShard]:
+            named = (it for it in shards if names is None or it.location in chosen or it.split != "train")
+            return [shard for shard in named if shard.split != LEFT_OUT]
+
+        for each_shard in used(self.listed) if is_validation else ():
+            each_shard.split = "held-out"
+        self.shards = used(self.listed)
+        self.fingerprint = fingerprint(self.shards)
+        if names is not None and not any(shard.split == "train" for shard in self.shards):
             raise UserError(f"{folder}: only held-out shards were named. Give the folder, or its train-*.tar")
+        if cuts:
+            self.shards = used(it for kind in KINDS for it in without(self.of_kind(kind), cuts.get(kind, ())))
+
+    def of_kind(self, kind: str) -> list[AnyShard]:
+        return [shard for shard in self.listed if shard.kind == kind]
 
     def check_files(self, *, every: bool = False) -> None:
         def check(expected: tuple[str, int]) -> None:
@@ -106,7 +117,7 @@ class Packed:
         if self.gallery:
             sizes[self.gallery.copies] = self.gallery.bytes
             for location in self.gallery.witnesses:
-                storage.existing(location)
+                storage.existing(self.gallery.where(location))
         each(check, list(sizes.items()), remote=any(map(storage.is_remote, sizes)))
 
     def check_imaging(self, imaging: Imaging | None) -> None:
@@ -139,3 +150,15 @@ class Packed:
             shown = ", ".join(f"{name} {count:,}" for name, count in counts.items() if count)
             lines.append(f"{' '.join(group)}: {shown}")
         return lines + [f"note: {note}" for note in self.notes]
+
+
+def _found(shards: list[InPlaceShard], moved: Mapping[str, str]) -> list[InPlaceShard]:
+    """With their files where they are now. One file is looked for in each folder."""
+    places: dict[str, str] = {}
+    for shard in shards:
+        before, name = split(shard.location)
+        if shard.location not in moved and before not in places:
+            fits = partial(storage.has_size, size=shard.bytes)
+            places[before] = dirname(storage.found_again(shard.location, shard.reading.folder, fits))
+        shard.location = moved.get(shard.location) or join(places[before], name)
+    return shards

@@ -19,8 +19,8 @@ MAX_CONVERSATIONS = 50_000_000
 class TextRows:
     """Full windows of all the text, joined into a ring. Text shorter than a window makes one short row."""
 
-    def __init__(self, shards: Sequence[AnyShard], seq_len: int, cache: Cache) -> None:
-        self.shards, self.cache = shards, cache
+    def __init__(self, shards: Sequence[AnyShard], seq_len: int, cache: Cache, bos: Sequence[int] = ()) -> None:
+        self.shards, self.cache, self.bos = shards, cache, bos
         self.starts = [0, *accumulate(shard.tokens for shard in shards)]
         self.total = self.starts[-1]
         self.length = min(seq_len, self.total)
@@ -28,8 +28,24 @@ class TextRows:
         self.tokens = self.count * self.length
 
     def row(self, number: int, turn: int) -> np.ndarray:
-        """A window and the token after it, with the ring turned by `turn` tokens."""
-        pieces, place, wanted = [], turn + number * self.length, self.length + 1
+        """A window and the token after it, with the ring turned by `turn` tokens.
+
+        BOS takes the place of the first token, which the window before this one predicts.
+        """
+        place = turn + number * self.length
+        window = self.read(place, self.length + 1)
+        if not self.bos:
+            return window
+        if window[1] == self.bos[0]:
+            return self.read(place + 1, self.length + 1)
+        return np.concatenate([self.bos, window[1:]])
+
+    def in_order(self) -> Iterator[np.ndarray]:
+        for place in range(0, self.total, self.length):
+            yield self.read(place, min(self.length, self.total - place))
+
+    def read(self, place: int, wanted: int) -> np.ndarray:
+        pieces = []
         while wanted:
             place %= self.total
             at = bisect_right(self.starts, place) - 1
@@ -60,18 +76,20 @@ class ChatRows:
         if self.total > MAX_CONVERSATIONS:
             raise UserError(f"the data has {self.total:,} conversations, and the limit is {MAX_CONVERSATIONS:,}")
         lengths, digests = np.zeros(self.total, np.int32), np.array(barred, np.uint64)
-        self.truncated = self.barred = 0
+        self.truncated = self.barred = self.dropped = 0
         for shard, start in zip(shards, self.starts, strict=False):
             entries, spans = shard.entries(), shard.spans()
             answered, kept = entries["prompt"] < seq_len, np.minimum(entries["tokens"], seq_len)
             split = spans[(spans["start"] < seq_len) & (spans["stop"] > seq_len)]
             kept[split["sample"]] = split["start"]
             unwanted = np.unique(spans["sample"][np.isin(spans["digest"], digests)])
-            answered[unwanted], self.barred = False, self.barred + len(unwanted)
+            wanted = np.ones(shard.samples, bool)
+            wanted[unwanted] = wanted[shard.left_out] = False
+            self.barred, self.dropped = self.barred + len(unwanted), self.dropped + int((wanted & ~answered).sum())
+            answered &= wanted
             lengths[start : start + shard.samples] = kept * answered
             self.truncated += int((answered & (entries["tokens"] > seq_len)).sum())
         counts = np.bincount(lengths, minlength=1)
-        self.dropped = int(counts[0]) - self.barred
         self.tokens = int(lengths.sum(dtype=np.int64))
         self.by_length = np.argsort(lengths, kind="stable")
         self.patterns = list(patterns(counts.tolist(), seq_len))

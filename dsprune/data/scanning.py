@@ -14,6 +14,7 @@ from dsprune.data.encoding import TextEncoder
 from dsprune.data.formats import named_errors
 from dsprune.data.in_place import ENTRY, LARGE_TOKENS, text_ids
 from dsprune.data.layouts import Layout, Megatron, Parquet, Record
+from dsprune.data.likeness import Likeness, TextTable
 from dsprune.data.shards import SAMPLE_TOKENS
 from dsprune.data.tokenizer_check import check_ids
 
@@ -21,6 +22,12 @@ from dsprune.data.tokenizer_check import check_ids
 class Span(NamedTuple):
     layout: Layout
     number: int
+
+
+class Scanned(NamedTuple):
+    entries: bytes
+    documents: bytes  # rows of the table of likeness, placed from the start of the span
+    facts: dict[str, Any]  # what the index says about the span
 
 
 class Entries:
@@ -55,9 +62,8 @@ class Entries:
         return bytes(self.content)
 
 
-def scan(span: Span, encoder: TextEncoder, trust_ids: bool) -> tuple[bytes, dict[str, Any]]:
-    """The span's entries, and what the index says about it."""
-    layout, entries = span.layout, Entries()
+def scan(span: Span, encoder: TextEncoder, likeness: Likeness, trust_ids: bool) -> Scanned:
+    layout, entries, table = span.layout, Entries(), TextTable(likeness, encoder.end_of_text)
     tokens = squares = largest = empty = ends = 0
     with named_errors(layout.file.location):
         records = layout.scan(span.number) if trust_ids else judged(span, encoder)
@@ -66,6 +72,7 @@ def scan(span: Span, encoder: TextEncoder, trust_ids: bool) -> tuple[bytes, dict
             for record in block:
                 if len(ids := text_ids(record.documents, encoder)):
                     entries.add(record, ids)
+                    table.add(ids)
                 block_tokens, block_bytes = block_tokens + len(ids), block_bytes + record.bytes
                 empty += sum(map(is_empty, record.documents))
                 ends = ends or encoder.end_of_text in ids
@@ -74,7 +81,8 @@ def scan(span: Span, encoder: TextEncoder, trust_ids: bool) -> tuple[bytes, dict
     usual = squares // max(1, tokens)  # the size of the block in which a random token lies
     costly = isinstance(layout, Parquet) or usual > LARGE_TOKENS
     blocks = {"block_tokens": max(usual, LARGE_TOKENS) * costly, "block_bytes": largest * costly}
-    return entries.finish(), {"dtype": layout.dtype, "tokens": tokens, "empty": empty, "has_ends": ends, **blocks}
+    facts = {"dtype": layout.dtype, "tokens": tokens, "empty": empty, "has_ends": ends, **blocks}
+    return Scanned(entries.finish(), table.finish(), facts)
 
 
 def judged(span: Span, encoder: TextEncoder) -> Iterator[Record]:

@@ -38,8 +38,10 @@ class Shard:
     digest: str
     images: int = 0
     gallery: Gallery | None = field(default=None, init=False)
-    # Its tokens start with its first sample, and each sample can be read alone. Compare InPlaceShard.
-    first: ClassVar[int] = 0
+    # A run may use only some of it: text from this token on, or all but these conversations.
+    first: int = field(default=0, init=False)
+    left_out: list[int] = field(default_factory=list, init=False)
+    # Each sample can be read alone. Compare InPlaceShard.
     block_tokens: ClassVar[int] = 0
     block_bytes: ClassVar[int] = 0
 
@@ -72,7 +74,7 @@ class Shard:
     def sample(self, number: int, cache: Cache | None = None) -> Tokens:
         path, entry = self.location, read_range(self.index, number * ENTRY.itemsize, ENTRY.itemsize)
         offset, mask_offset, length, _, crc = ONE_ENTRY.unpack(entry)
-        if length <= self.tokens and max(offset, mask_offset) < self.bytes:
+        if max(length, offset, mask_offset) < self.bytes:
             ids = read_range(path, offset, length * np.dtype(self.dtype).itemsize)
             mask = read_range(path, mask_offset, length) if self.kind == "chat" else b""
             if length and zlib.crc32(mask, zlib.crc32(ids)) == crc:

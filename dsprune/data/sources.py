@@ -1,39 +1,59 @@
-"""From what the user typed (files, folders, URLs, globs, brace patterns) to raw files and packed folders."""
+"""From what the user typed (files, folders, URLs, patterns, names on the Hub) to raw files and packed folders."""
 
 import glob
 import os
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, field
 from functools import cache
-from posixpath import dirname, splitext
+from posixpath import dirname
 
 from braceexpand import braceexpand
 
-from dsprune.data import megatron, storage
+from dsprune.data import folders, hub, megatron, storage
 from dsprune.data.background import each
-from dsprune.data.formats import KNOWN, format_of, is_image
+from dsprune.data.formats import KNOWN, format_of
 from dsprune.data.packed import Packed, is_packed
-from dsprune.data.storage import File
+from dsprune.data.splits import OTHER, TEST, TRAIN, VALIDATION, splits_of
+from dsprune.data.storage import File, Missing
 from dsprune.errors import UserError, blaming
 
-ABOUT_THE_DATA = {"readme", "license", "dataset_info", "dataset_infos"}
+Entries = dict[str, File]  # files and packed folders, by their paths from what the user named
 
 
 @dataclass
 class Sources:
     files: list[File] = field(default_factory=list)
+    validation: list[File] = field(default_factory=list)
     packed: dict[str, list[str] | None] = field(default_factory=dict)  # the shards named, or None for all
+    packed_validation: set[str] = field(default_factory=set)  # those of `packed` that are a validation split
+    unread: list[File] = field(default_factory=list)  # of other splits
+    missing: list[Missing] = field(default_factory=list)
     notes: list[str] = field(default_factory=list)
 
     @property
     def title(self) -> str:
-        return self.files[0].location + (f" and {len(self.files) - 1:,} more" if len(self.files) > 1 else "")
+        first, *others = self.files or self.validation
+        return first.location + (f" and {len(others):,} more" if others else "")
+
+    @property
+    def has_validation(self) -> bool:
+        return bool(self.validation or self.packed_validation)
+
+    def folders(self) -> list[Packed]:
+        return [
+            Packed(path, names, is_validation=path in self.packed_validation) for path, names in self.packed.items()
+        ]
 
 
-def check_sources(sources: Sequence[str]) -> None:
+def absolute(source: str) -> str:
+    """The same source from any working directory. A URL or a name on the Hub is left as it is."""
+    return source if hub.is_name(source) else storage.absolute(source)
+
+
+def check_sources(sources: Sequence[str], *, scoring: bool = False) -> None:
     """Raise unless everything exists, is not empty and is of a known kind."""
-    for folder, names in find(sources).packed.items():
-        Packed(folder, names).check_files()
+    for packed in find(sources, scoring=scoring).folders():
+        packed.check_files()
 
 
 def find_raw(sources: Sequence[str]) -> Sources:
@@ -43,94 +63,118 @@ def find_raw(sources: Sequence[str]) -> Sources:
     return found
 
 
-def find(sources: Sequence[str]) -> Sources:
+def find(sources: Sequence[str], *, scoring: bool = False, may_be_missing: bool = False) -> Sources:
+    """For `scoring`, only a split that is not for training is taken from data that has one."""
     if not sources:
         raise UserError("no data files were given")
     found = Sources()
-    files: dict[str, File] = {}
+    files: dict[str, dict[str, File]] = {TRAIN: {}, VALIDATION: {}}
     packed_folder = cache(lambda folder: storage.canonical(folder) if is_packed(folder) else None)
     for source in map(storage.checked, sources):
-        with blaming(f"cannot read {source}"):
-            for match in matches(source):
-                for entry in contents(match, found.notes) if match.is_folder else [match]:
+        try:
+            with blaming(f"cannot read {source}"):
+                for entry, split in (it for group in matches(source, found) for it in in_use(group, found, scoring)):
                     if entry.is_folder:
-                        found.packed[storage.canonical(entry.location)] = None
+                        found.packed[folder := storage.canonical(entry.location)] = None
+                        found.packed_validation.update([folder] * (split == VALIDATION))
                     elif entry.name.endswith(".tar") and (folder := packed_folder(dirname(entry.location) or ".")):
                         if (names := found.packed.setdefault(folder, [])) is not None:
                             names.append(entry.name)
                     else:
                         file = checked_file(entry)
-                        files.setdefault(storage.canonical(file.location), file)
-    found.files = list(files.values())
+                        files[split].setdefault(storage.canonical(file.location), file)
+        except Missing as error:
+            if not may_be_missing:
+                raise
+            found.missing.append(error)
+    copied = {tuple(file) for packed in found.folders() if not packed.in_place for file in packed.made_from or ()}
+    found.files = [file for file in files[TRAIN].values() if (file.name, file.size) not in copied]
+    found.validation = [file for name, file in files[VALIDATION].items() if name not in files[TRAIN]]
+    if left := len(files[TRAIN]) - len(found.files):
+        found.notes.append(f"files that are also given packed are read from there: {left:,}")
+    if not (found.files or found.packed or may_be_missing):
+        raise UserError(f"{sources[0]} holds a run or a model, not data")
     return found
 
 
-def matches(source: str) -> list[File]:
+def matches(source: str, found: Sources) -> list[Entries]:
+    """Braces name each of their alternatives outright."""
     if not source:
         raise UserError("the name of a data file is empty")
+    if hub.is_name(source):
+        splits = hub.files_by_split(source).items()
+        return [{f"{split}/{number}": file for split, files in splits for number, file in enumerate(files)}]
+    source = os.path.expanduser(source)  # noqa: PTH111 (Path's raises on an unknown user)
+    folder, rest = storage.literal_start(source)
     try:
-        names = [source] if os.path.lexists(source) else list(braceexpand(source))
+        names = [source] if os.path.lexists(source) else [folder + name for name in braceexpand(rest)]
     except ValueError as error:
         raise UserError(f"{source}: no such file, and its braces do not match") from error
-    return [file for files in each(named, names, remote=storage.is_remote(source)) for file in files]
+    groups = each(named, names, remote=storage.is_remote(source))
+    found.notes += [note for _, notes in groups for note in notes]
+    return [entries for entries, _ in groups]
 
 
-def named(name: str) -> list[File]:
-    name = os.path.expanduser(storage.checked(name)).rstrip("/") or "/"  # noqa: PTH111 (Path's raises on an unknown user)
+def named(name: str) -> tuple[Entries, list[str]]:
+    """What a name or a glob stands for, and notes on it."""
+    name, notes = storage.checked(name).rstrip("/") or "/", list[str]()
     if exact := storage.look_up(name) or storage.look_up(f"{name}.bin"):  # Megatron names a dataset by its prefix
-        return [exact]
-    if not glob.has_magic(name):
-        raise UserError(f"{name}: no such file or folder")
-    if not (hits := storage.matching(name)):
-        raise UserError(f"{name}: no file matches")
-    return hits
+        if not exact.is_folder:
+            return {"": exact}, notes
+        top, entries = name, folders.contents(exact, notes)
+        if not (entries or folders.is_output(storage.listing(name))):
+            raise Missing(f"{name}: the folder has no data files ({KNOWN})")
+    else:
+        top, pattern = storage.literal_start(name)
+        if not glob.has_magic(pattern):
+            raise Missing(f"{name}: no such file or folder")
+        hits = folders.outside_outputs(storage.matching(top, pattern), top := top.rstrip("/"))
+        entries = [entry for hit in hits for entry in (folders.contents(hit, notes) if hit.is_folder else [hit])]
+        if not entries:
+            raise Missing(f"{name}: no file matches")
+    entries = folders.without_packed_copies(folders.one_snapshot(entries, notes), notes)
+    return {entry.location.removeprefix(top).lstrip("/"): entry for entry in entries}, notes
 
 
-def contents(folder: File, notes: list[str]) -> list[File]:
-    """The data files and packed folders at any depth."""
-    unknown: list[File] = []
+def in_use(entries: Entries, found: Sources, scoring: bool) -> Iterator[tuple[File, str]]:
+    """The entries that are read, each for training or for validation. What becomes of the others is noted."""
+    paths: dict[str, list[str]] = {}
+    for path, split in zip(entries, splits_of(list(entries)), strict=True):
+        paths.setdefault(split, []).append(path)
 
-    def walk(parent: File) -> Iterator[File]:
-        if is_packed(parent.location):
-            yield parent
-            return
-        entries = storage.listing(parent.location)
-        names = {entry.name for entry in entries}
-        for entry in entries:
-            stem, suffix = splitext(entry.name)
-            if stem.lower() in ABOUT_THE_DATA:
-                continue
-            if entry.is_folder:
-                yield from walk(entry)
-            elif suffix == ".idx" and f"{stem}.bin" not in names and is_megatron_index(entry):
-                yield entry  # to be refused: its tokens are missing
-            elif format_of(entry.name)[0]:
-                yield entry
-            elif suffix != ".idx":
-                unknown.append(entry)
+    def shown(split: str) -> str:
+        return entries[paths[split][0]].name + (f" and {len(paths[split]) - 1:,} more" if len(paths[split]) > 1 else "")
 
-    if not (known := list(walk(folder))):
-        raise UserError(f"{folder.location}: the folder has no data files ({KNOWN})")
-    if images := sum(is_image(file.name) for file in unknown):
-        notes.append(f"{folder.location} has {images:,} image files, which are used only where a record names them")
-    if unknown := [file for file in unknown if not is_image(file.name)]:
-        notes.append(f"files of unknown kinds were left out: {len(unknown):,}, such as {unknown[0].location}")
-    return known
-
-
-def is_megatron_index(file: File) -> bool:
-    return storage.read_range(file.location, 0, min(file.size, len(megatron.MAGIC))) == megatron.MAGIC
+    uses = {TRAIN: TRAIN, VALIDATION: VALIDATION}
+    if len(paths) > 1 and scoring:
+        uses = {VALIDATION if VALIDATION in paths else TEST: TRAIN}
+    elif len(paths) > 1 and TRAIN not in paths:
+        raise UserError(
+            f"{entries[paths[VALIDATION][0]].location} is of a validation split, beside a test split and none for "
+            "training. To train on one of them, name it"
+        )
+    elif len(paths) > 1:
+        fates = {
+            VALIDATION: "the validation split ({}) is the held-out part",
+            TEST: "the test split ({}) is not read",
+            OTHER: "what lies beside the splits ({}) is not read",
+        }
+        found.notes += [fate.format(shown(split)) for split, fate in fates.items() if split in paths]
+    for split, group in paths.items():
+        if split in uses:
+            yield from ((entries[path], uses[split]) for path in group)
+        else:
+            found.unread += [entries[path] for path in group]
 
 
 def checked_file(file: File) -> File:
     if file.name.endswith(".idx"):
         file = storage.existing(file.location.removesuffix("idx") + "bin")
-    kind = format_of(file.name)[0]
-    if kind is None:
+    if not folders.is_data(file.name):
         raise UserError(f"{file.location}: unknown kind of file. The name must end in {KNOWN}")
     if file.size == 0:
         raise UserError(f"{file.location}: the file is empty")
-    if kind == "megatron" and not storage.look_up(index := megatron.index_of(file.location)):
+    if format_of(file.name)[0] == "megatron" and not storage.look_up(index := megatron.index_of(file.location)):
         raise UserError(f"{file.location}: a .bin file is read as a Megatron dataset, but there is no {index}")
     if not storage.is_remote(file.location):
         storage.read_range(file.location, 0, 1)

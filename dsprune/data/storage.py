@@ -32,6 +32,10 @@ class Unreadable(UserError):
     """The bytes could not be fetched, which says nothing about what they are."""
 
 
+class Missing(UserError):
+    """What the user named is not there."""
+
+
 class Outage(Unreadable, Interrupted):
     """A failure that outlasted the retries, and may still pass."""
 
@@ -80,9 +84,9 @@ def filesystem(location: str) -> Any:
 
 @cache
 def _filesystem(protocol: str, process: int) -> Any:
-    """Connections do not survive a fork, so each process has its own."""
+    """Connections do not survive a fork, so each process has its own. The Hub asks for a listing at every read."""
     try:
-        return fsspec.filesystem(protocol, use_listings_cache=False, skip_instance_cache=True)
+        return fsspec.filesystem(protocol, use_listings_cache=protocol == "hf", skip_instance_cache=True)
     except ImportError as error:
         advice = "Install s3fs" if protocol in ("s3", "s3a") else str(error)
         raise Unreadable(f"{protocol}:// needs a package that is not installed. {advice}") from error
@@ -91,7 +95,7 @@ def _filesystem(protocol: str, process: int) -> Any:
 
 
 def _described(location: str, details: dict[str, Any]) -> File:
-    stamp = details.get("ETag") or details.get("etag") or details.get("mtime") or ""
+    stamp = details.get("ETag") or details.get("etag") or details.get("blob_id") or details.get("mtime") or ""
     return File(location, details.get("size") or 0, details["type"] == "directory", str(stamp))
 
 
@@ -116,12 +120,42 @@ def listing(folder: str) -> list[File]:
     return [file for file in files if file.name[0] != "."]
 
 
-def matching(pattern: str) -> list[File]:
-    if not is_remote(pattern):  # fsspec's glob would take hidden files too
-        return [existing(hit.rstrip("/")) for hit in sorted(glob.glob(pattern, recursive=True))]  # noqa: PTH207
-    store = filesystem(pattern)
-    hits = store.glob(pattern, detail=True)
-    return [_described(store.unstrip_protocol(name), hits[name]) for name in sorted(hits)]
+def literal_start(pattern: str) -> tuple[str, str]:
+    """The folder in which a pattern starts, and the rest. The name of a folder on the disk is never a pattern."""
+    folder = ""
+    for name in pattern.split("/")[:-1]:
+        if re.search(r"[*?[{]", name) and not os.path.isdir(folder + name):  # noqa: PTH112
+            break
+        folder += f"{name}/"
+    return folder, pattern.removeprefix(folder)
+
+
+def matching(folder: str, pattern: str) -> list[File]:
+    """Where brackets match nothing as a set of characters, they are taken as they stand."""
+    for form in dict.fromkeys([pattern, pattern.replace("[", "[[]")]):
+        if is_remote(folder):
+            store = filesystem(folder)
+            found = store.glob(folder + form, detail=True)
+            hits = [_described(store.unstrip_protocol(name), found[name]) for name in sorted(found)]
+        else:  # fsspec's glob would take hidden files too
+            names = glob.glob(glob.escape(folder) + form, recursive=True)  # noqa: PTH207
+            hits = [existing(name.rstrip("/")) for name in sorted(names)]
+        if hits:
+            break
+    return hits
+
+
+def found_again(location: str, near: str, fits: Callable[[str], bool]) -> str:
+    """Where something is now, if it has moved together with the folder `near`. Else where it was."""
+    if is_remote(location) or is_remote(near) or fits(location):
+        return location
+    names, start = Path(location).parts[1:], Path(near).resolve()
+    places = (str(Path(above, *names[first:])) for above in start.parents for first in range(len(names)))
+    return next(filter(fits, places), location)
+
+
+def has_size(location: str, size: int) -> bool:
+    return os.path.isfile(location) and os.path.getsize(location) == size  # noqa: PTH113, PTH202 (these never raise)
 
 
 def retried(location: str, attempt: Callable[[], T]) -> T:
@@ -142,7 +176,8 @@ def retried(location: str, attempt: Callable[[], T]) -> T:
 
 def _fetch(location: str, offset: int, size: int) -> bytes:
     if is_remote(location):
-        return filesystem(location).cat_file(location, start=offset, end=offset + size) if size else b""
+        options = {"cache_type": "none"} if location.startswith("hf://") else {}  # or it reads megabytes ahead
+        return filesystem(location).cat_file(location, start=offset, end=offset + size, **options) if size else b""
     descriptor = os.open(location, os.O_RDONLY)
     try:
         return os.pread(descriptor, size, offset)

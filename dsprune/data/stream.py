@@ -69,6 +69,7 @@ class Stream:
         *,
         memory: int = CACHE_BYTES,
         barred: Sequence[int] = (),
+        bos: Sequence[int] = (),
     ) -> None:
         if seq_len < 2:
             raise UserError(f"--seq-len must be at least 2, not {seq_len}")
@@ -79,13 +80,13 @@ class Stream:
         usual = sum(shard.block_tokens * shard.tokens for shard in shards) // sum(shard.tokens for shard in shards)
         self.run = usual // seq_len
         cache = Cache(3 * largest * self.runs_at_once)  # a run may reach into a block at each end
-        self.text = TextRows([shard for shard in shards if shard.kind == "text"], seq_len, cache)
+        self.text = TextRows([shard for shard in shards if shard.kind == "text"], seq_len, cache, bos)
         chats = [shard for shard in shards if isinstance(shard, Shard) and shard.kind == "chat"]
         self.chat = ChatRows(chats, seq_len, barred)
         self.rows_per_epoch = self.text.count + self.chat.count
         self.tokens_per_epoch = self.text.tokens + self.chat.tokens
         if not self.rows_per_epoch and not self.chat.dropped:
-            raise UserError("every training conversation shares an image with a held-out one, so none is left")
+            raise UserError("every training conversation shares an image with a held-out one, or is a copy of one")
         if not self.rows_per_epoch:
             raise UserError(
                 f"no {'training' if shards[0].split == 'train' else 'held-out'} conversation reaches a response "

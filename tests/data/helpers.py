@@ -10,6 +10,7 @@ import pyarrow as pa
 import pyarrow.parquet as pq
 
 from dsprune.data import Corpus, prepare
+from dsprune.data.stream import Stream
 from tests import tiny
 
 TEXT = tiny.tokenizer()
@@ -75,8 +76,8 @@ def in_every_layout(lines):
     }
 
 
-def use(*sources, run, tokenizer=CHAT, weights=None, tokens=100, imaging=None):
-    prepare(list(map(str, sources)), tokenizer, run, field=None, tokens=tokens, weights=weights, imaging=imaging)
+def use(*sources, run, tokenizer=CHAT, tokens=100, **options):
+    prepare(list(map(str, sources)), tokenizer, run, field=None, tokens=tokens, **options)
     return Corpus(run)
 
 
@@ -113,6 +114,20 @@ def stored_text(folder, split="*"):
 
 def stored_documents(folder, split="*"):
     return stored_text(folder, split).split("</s>")[:-1]
+
+
+def text_in(data, split):
+    """All the text of a split, in order: a row that is as long as the shards has it."""
+    shards = [shard for shard in data.shards if (shard.split, shard.kind) == (split, "text")]
+    return Stream(shards, max(2, sum(shard.tokens for shard in shards)), 0).read([0]).input_ids[0].tolist()
+
+
+def documents(data, split):
+    return TEXT.decode(text_in(data, split)).split("</s>")[:-1]
+
+
+def notes(data):
+    return "\n".join(data.stream(64, 0).notes)
 
 
 def conversations_in(batch):

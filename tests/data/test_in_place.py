@@ -19,6 +19,7 @@ from tests import tiny
 from tests.data.helpers import (
     TEXT,
     corpus,
+    documents,
     epoch,
     in_every_layout,
     megatron,
@@ -45,10 +46,6 @@ def indexed(tmp_path, files, **options):
 def joined(shards):
     """A single row that is as long as the shards has all their tokens in order."""
     return Stream(shards, max(2, sum(shard.tokens for shard in shards)), 0).read([0]).input_ids[0].tolist()
-
-
-def documents(data, split):
-    return TEXT.decode(joined([shard for shard in data.shards if shard.split == split])).split("</s>")[:-1]
 
 
 @pytest.mark.parametrize("layout", LAYOUTS)
@@ -239,11 +236,11 @@ def test_a_killed_build_goes_on_and_gives_the_same_index(tmp_path, monkeypatch):
     journal = tmp_path / ".killed.partial/journal.jsonl"
     while build.is_alive() and not (journal.exists() and journal.read_bytes().count(b"\n") == 4):
         time.sleep(0.01)
-    with pytest.raises(UserError, match="another command is building"):
+    with pytest.raises(UserError, match="Another command is writing"):
         index(sources, TEXT, out)
     os.kill(build.pid, signal.SIGKILL)
-    with journal.open("ab") as file:
-        fcntl.flock(file, fcntl.LOCK_EX)  # is free once the workers have followed their parent
+    with (tmp_path / ".killed.lock").open() as lock, journal.open("ab") as file:
+        fcntl.flock(lock, fcntl.LOCK_EX)  # is free once the workers have followed their parent
         file.write(b'\n{"cut sh')
     build.join()
     os.utime(tmp_path / "in/0.tar", (0, 0))

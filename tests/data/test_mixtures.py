@@ -81,7 +81,7 @@ def test_weights_are_part_of_the_data(tmp_path, sources):
     prints = [use(*sources, run=tmp_path / str(at), weights=each).fingerprint for at, each in enumerate(choices)]
     assert [prints.index(each) for each in prints] == [0, 0, 2, 3]
     with pytest.raises(UserError, match="prepared with other --data-weights"):
-        use(*sources, run=tmp_path / "0", weights=[1, 2, 1])
+        use(*sources, run=tmp_path / "0", weights=[1, 2, 1], begun=True)
     with pytest.raises(UserError, match=r"a\.bin is in the data twice"):
         use(sources[2], sources[2] / "a.bin", run=tmp_path / "twice", weights=[1, 1])
 

@@ -70,6 +70,8 @@ def test_rows_cover_the_budget_and_hold_nothing_that_is_held_out(tmp_path, seq_l
     starts = rows.position_ids[:, : own.tokens_per_row] == 0
     assert (rows.input_ids[:, : own.tokens_per_row][starts] == 0).all()
     assert torch.equal(rows.labels[:, : own.length - 1], rows.input_ids[:, 1 : own.length])
+    long = Mixture(None, own, 1, seq_len, 0).long_held_out(seq_len + 50)
+    assert (long.input_ids[:, 0] == 0).all()
     held_out = own.held_out()
     assert TEXT.decode(held_out["arithmetic"].input_ids[0]) != TEXT.decode(held_out["code"].input_ids[0])
     if seq_len > 32:  # short rows can be all opening

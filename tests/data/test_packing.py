@@ -1,13 +1,17 @@
 import json
+import os
 import shutil
+import stat
 import tarfile
 
 import pytest
+from transformers import AutoTokenizer
 
-from dsprune.data import check_sources, inspect, pack, packing
+from dsprune import files
+from dsprune.data import check_sources, index, inspect, pack, packing
 from dsprune.errors import UserError
 from tests import tiny
-from tests.data.helpers import CHAT, TEXT, chats, corpus, stored_documents, texts, use, write
+from tests.data.helpers import CHAT, TEXT, chats, corpus, in_every_layout, stored_documents, texts, use, write
 
 LINES = tiny.sentences(300)
 MIXED = texts(LINES) + chats((line[:9], line[9:]) for line in LINES[:50])
@@ -65,7 +69,7 @@ def test_resuming_needs_no_raw_file_and_survives_a_move(tmp_path):
     first = corpus(tmp_path, {"a.jsonl": MIXED})
     (tmp_path / "a.jsonl").unlink()
     (tmp_path / "corpus").rename(tmp_path / "moved")
-    assert use(tmp_path / "a.jsonl", run=tmp_path / "moved").fingerprint == first.fingerprint
+    assert use(tmp_path / "a.jsonl", run=tmp_path / "moved", begun=True).fingerprint == first.fingerprint
 
 
 def test_resuming_notices_repacked_data(tmp_path, packed):
@@ -73,7 +77,7 @@ def test_resuming_notices_repacked_data(tmp_path, packed):
     shutil.rmtree(packed)
     pack(write(tmp_path, {"a.jsonl": texts(LINES)}), CHAT, packed)
     with pytest.raises(UserError, match="packed has changed"):
-        use(packed, run=tmp_path / "run")
+        use(packed, run=tmp_path / "run", begun=True)
 
 
 @pytest.mark.parametrize("name", ["train-text-00001.tar", "train-chat-00000.idx", "dsprune-index.json"])
@@ -93,8 +97,8 @@ def test_a_flipped_bit_is_named_when_it_is_read(tmp_path, packed):
 
 
 def test_a_later_format_is_refused(packed):
-    index = packed / "dsprune-index.json"
-    index.write_text(json.dumps(json.loads(index.read_text()) | {"version": 3}))
+    listing = packed / "dsprune-index.json"
+    listing.write_text(json.dumps(json.loads(listing.read_text()) | {"version": 3}))
     with pytest.raises(UserError, match="format version 3"):
         check_sources([str(packed)])
 
@@ -107,11 +111,56 @@ def test_nothing_is_overwritten(tmp_path):
     assert [path.read_bytes() for path in (tmp_path / "theirs").iterdir()] == [b"mine"]
 
 
+@pytest.mark.parametrize("build", [pack, index])
+def test_a_second_command_with_the_same_out_is_refused(tmp_path, monkeypatch, build):
+    sources, publish = write(tmp_path, in_every_layout(LINES)["parquet text"]), files.publish
+
+    def with_a_rival(path):
+        for rival in pack, index:
+            with pytest.raises(UserError, match="Another command is writing"):
+                rival(sources, TEXT, tmp_path / "out")
+        publish(path)
+
+    monkeypatch.setattr(files, "publish", with_a_rival)
+    build(sources, TEXT, tmp_path / "out")
+    monkeypatch.undo()
+    assert sum(shard.tokens for shard in use(tmp_path / "out", run=tmp_path / "run").shards) == sum(
+        len(line.encode()) + 1 for line in LINES
+    )
+
+
+@pytest.mark.parametrize(("build", "mode"), [(pack, 0o700), (index, 0o2750)])
+def test_an_empty_out_keeps_its_mode_and_group(tmp_path, build, mode):
+    (out := tmp_path / "out").mkdir()
+    group = 4321 if os.geteuid() == 0 else max([os.getegid(), *os.getgroups()])
+    os.chown(out, -1, group)
+    out.chmod(mode)
+    before = os.umask(0o022)
+    try:
+        build(write(tmp_path, in_every_layout(LINES)["parquet text"]), TEXT, out)
+    finally:
+        os.umask(before)
+    assert (stat.S_IMODE(out.stat().st_mode), out.stat().st_gid) == (mode, group)
+    written = [path.stat() for path in out.rglob("*") if path.is_file()]
+    expected = 0o644, group if mode & stat.S_ISGID else os.getegid()
+    assert {(stat.S_IMODE(each.st_mode), each.st_gid) for each in written} == {expected}
+
+
+def test_a_packed_folder_names_no_path_of_its_maker(tmp_path):
+    CHAT.save_pretrained(model := tmp_path / "private/model")
+    config = json.loads((model / "tokenizer_config.json").read_text()) | {"_name_or_path": "/home/private/base"}
+    (model / "tokenizer_config.json").write_text(json.dumps(config))
+    write(tmp_path / "private/data", {"a.jsonl": MIXED, "b.unknown": b"a"})
+    pack([str(tmp_path / "private/data")], AutoTokenizer.from_pretrained(model), tmp_path / "out")
+    assert not [path for path in (tmp_path / "out").rglob("*.*") if b"private" in path.read_bytes()]
+    assert "tokenizer: model (" in inspect([str(tmp_path / "out")], None)
+
+
 def test_a_small_budget_reads_a_share_of_every_file(tmp_path, monkeypatch):
     monkeypatch.setattr("dsprune.data.preparing.MIN_TOKENS_READ", 0)
     sizes = {"a": 1000, "b": 3000}
-    files = {f"{name}.jsonl": texts(f"{name}{at:039}" for at in range(size)) for name, size in sizes.items()}
-    data = corpus(tmp_path, files, tokens=1000)
+    raw = {f"{name}.jsonl": texts(f"{name}{at:039}" for at in range(size)) for name, size in sizes.items()}
+    data = corpus(tmp_path, raw, tokens=1000)
     names = [document[0] for document in stored_documents(tmp_path / "corpus")]
     assert (names.count("a"), names.count("b")) == pytest.approx((100, 300), abs=1)
     assert "only about 4,000 tokens" in data.stream(8, 0).notes[0]

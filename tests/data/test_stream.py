@@ -6,11 +6,22 @@ import numpy as np
 import pytest
 import torch
 
-from dsprune.data import Corpus, holdout, packing
+from dsprune.data import Corpus, Mixture, holdout, index, packing
 from dsprune.data.shuffle import keyed, shuffled
 from dsprune.data.stream import Stream
 from tests import tiny
-from tests.data.helpers import TEXT, corpus, stored, stored_documents, stored_text, texts
+from tests.data.helpers import (
+    TEXT,
+    corpus,
+    in_every_layout,
+    stored,
+    stored_documents,
+    stored_text,
+    text_in,
+    texts,
+    use,
+    write,
+)
 
 LINES = tiny.sentences(400)
 
@@ -67,6 +78,26 @@ def test_documents_start_with_bos_if_the_tokenizer_adds_one(tmp_path):
     tokenizer.backend_tokenizer.enable_truncation(4)
     corpus(tmp_path, {"a.jsonl": texts(["One.", "<s>Twenty.</s>", "Thirty."])}, tokenizer)
     assert stored_text(tmp_path / "corpus") == "<s>One.</s><s>Twenty.</s><s>Thirty.</s>"
+
+
+@pytest.mark.parametrize("form", ["packed", "in place", "ids without BOS"])
+def test_every_window_begins_with_one_bos_and_no_target_is_lost(tmp_path, form):
+    tokenizer, lines = tiny.tokenizer(adds_bos=True), [line[:45] for line in LINES[: 25 if form == "in place" else 200]]
+    if form == "in place":
+        index(write(tmp_path, in_every_layout(lines)["parquet text"]), tokenizer, tmp_path / "index")
+        data = use(tmp_path / "index", run=tmp_path / "run", tokenizer=tokenizer)
+    else:
+        files = {"a.jsonl": texts(lines)} if form == "packed" else in_every_layout(lines)["megatron"]
+        data = corpus(tmp_path, files, tokenizer)
+    stream, text = data.stream(16, 0), text_in(data, "train") * 2
+    rows = stream.read(range(stream.rows_per_epoch))
+    starts = [start + (text[start + 1] == 0) for start in range(0, 16 * len(rows), 16)]
+    assert sorted(rows.labels.tolist()) == sorted(text[start + 1 : start + 17] for start in starts)
+    assert torch.equal(rows.labels[:, :-1], rows.input_ids[:, 1:])
+    long = Mixture(data, None, 0, 16, 0).long_held_out(40)
+    for batch in rows, stream.read(range(10**6, 10**6 + 50)), data.held_out(16, 999), data.sample(16, 999), long:
+        assert (batch.input_ids[:, 0] == tokenizer("a").input_ids[0]).all()
+        assert (batch.input_ids[:, 1] != tokenizer.bos_token_id).all()
 
 
 @pytest.mark.parametrize(("cap", "least", "most"), [(10**6, 0.02, 0.03), (1000, 0.001, 0.006)])
