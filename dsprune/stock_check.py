@@ -101,6 +101,7 @@ def _load_stock(base: Location, adapter: Adapter | None, config: Any, model: Mod
     if model.architecture.vocabulary != config.get_text_config().vocab_size:
         stock.resize_token_embeddings(model.architecture.vocabulary, mean_resizing=False)
     peft = import_peft(adapter.location.name)
+    warnings.filterwarnings("error", "Found missing adapter keys")  # it has not understood their names
     return peft.PeftModel.from_pretrained(stock, adapter.location.folder, torch_device="cpu").get_base_model()
 
 

@@ -43,6 +43,8 @@ def without_leftovers(fields: Fields) -> Fields:
 def parse(fields: Fields) -> Any:
     """As the class that `AutoConfig.from_pretrained` chooses."""
     fields = copy.deepcopy(fields)
+    if fields["model_type"] == "mistral" and "layer_types" in fields:
+        fields["model_type"] = "ministral"
     return transformers.AutoConfig.for_model(**fields)
 
 

@@ -195,6 +195,7 @@ FAMILIES = {
             exits={"model.multi_modal_projector.mm_input_projection_weight": 1},
         ),
     ),
+    "ministral": Family("MinistralForCausalLM", StockHeads.ANY),
     "phi3": Family(
         "Phi3ForCausalLM",
         StockHeads.FILL,

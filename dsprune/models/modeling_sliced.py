@@ -7,6 +7,7 @@ This file is copied into every per-layer model folder, so it depends on torch an
 """
 
 import copy
+import logging
 from typing import Any
 
 import torch
@@ -14,8 +15,14 @@ import transformers
 from torch import nn
 from transformers.models.auto import modeling_auto
 
-if int(transformers.__version__.partition(".")[0]) < 5:
-    raise ImportError("This model needs transformers 5.17 or later. Version 4 would misread its rotary settings.")
+VERSION = tuple(map(int, transformers.__version__.split(".")[:2]))
+if VERSION < (4, 57):
+    raise ImportError("This model needs transformers 4.57 or later.")
+
+# Layers are sized from `layer_shapes`, so the warning that comes with parsing a `per_layer_config` does not apply.
+logging.getLogger("transformers.integrations.heterogeneity.configuration_utils").addFilter(
+    lambda record: not record.getMessage().startswith("Reading global config value")
+)
 
 FORMAT_VERSION = 1  # of the config's own entries
 OUTPUTS = "o_proj", "down_proj", "c_proj", "fc2"
@@ -151,13 +158,14 @@ def declare_classes(config: Any, model_class: str) -> None:
     config.architectures, config.sliced_format_version = [f"Sliced{model_class}"], FORMAT_VERSION
     known = {auto: names[config.model_type] for auto, names in AUTO_CLASSES.items() if config.model_type in names}
     config.auto_map = {auto: f"modeling_sliced.Sliced{name}" for auto, name in known.items()}
+    config.auto_map["AutoConfig"] = f"modeling_sliced.{type(config).__name__}"  # so that this file is imported first
 
 
 class PerLayerShapes:
     """Mixed into a stock model, with or without its output head."""
 
-    def __init__(self, config: transformers.PreTrainedConfig) -> None:  # vLLM checks this type
-        if config.get_text_config().is_heterogeneous:
+    def __init__(self, config: transformers.PretrainedConfig) -> None:  # vLLM checks this type
+        if getattr(config.get_text_config(), "is_heterogeneous", False):
             declare_heads(config := copy.deepcopy(config))  # vLLM still reads the original
         super().__init__(config)  # type: ignore[call-arg]
 
@@ -181,13 +189,26 @@ def _named(module: nn.Module, *names: str) -> str:
 
 def __getattr__(name: str) -> type:
     """Classes are made when asked for, so that only one family is imported."""
-    if not name.startswith("Sliced"):
+    if name.startswith("Sliced"):
+        globals()[name] = _sliced_class(getattr(transformers, name.removeprefix("Sliced")))
+    elif name.endswith("Config"):  # transformers finds a config's tokenizer and processor by this name
+        globals()[name] = _subclass(name, getattr(transformers, name))
+    else:
         raise AttributeError(name)
-    stock = getattr(transformers, name.removeprefix("Sliced"))
-    sliced = globals()[name] = type(name, (PerLayerShapes, stock), {"__module__": __name__})
-    # A pipeline complains of any class that its task does not list. No real config has this key.
-    key = type(f"{name}Config", (stock.config_class,), {"__module__": __name__})
+    return globals()[name]
+
+
+def _sliced_class(stock: Any) -> type:
+    if VERSION < (5, 0) and stock.__name__.startswith("Gemma3"):
+        raise ImportError("This model needs transformers 5.17 or later, since version 4 lays Gemma 3 out otherwise.")
+    sliced = _subclass(f"Sliced{stock.__name__}", PerLayerShapes, stock)
+    # A pipeline complains of any class that its task does not list. No real config is of this key's class.
+    key = _subclass(f"{sliced.__name__}Key", stock.config_class)
     for auto, names in AUTO_CLASSES.items():
         if stock.__name__ in names.values():
             getattr(transformers, auto)._model_mapping.register(key, sliced)
     return sliced
+
+
+def _subclass(name: str, *bases: type) -> type:
+    return type(name, bases, {"__module__": __name__})

@@ -69,7 +69,8 @@ def _loading(model: Architecture) -> list[str]:
     trust = ", trust_remote_code=True" * model.is_per_layer
     code = f"```python\nmodel = transformers.{model.auto_class}.from_pretrained(folder{trust})\n```"
     why = "A stock config cannot describe these layers, so `modeling_sliced.py` resizes those of the stock class."
-    return [code, f"{why} It needs transformers 5.17 or later."] if model.is_per_layer else [code]
+    version = "5.17" if model.config.model_type.startswith("gemma3") else "4.57"
+    return [code, f"{why} It needs transformers {version} or later."] if model.is_per_layer else [code]
 
 
 def _layers(model: Architecture) -> str:

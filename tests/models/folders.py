@@ -43,12 +43,13 @@ def our_logits(name):
 
 
 def pruned(folder, out, *, uniform=True, without_layer=None):
-    """With fewer FFN channels in every layer, or only in the first."""
+    """With fewer FFN channels in every layer, or with fewer channels and heads in the first."""
     source = open_model(str(folder))
     units = Units(source.architecture)
     mask = torch.ones(units.count, dtype=torch.bool)
     for layer in units.split(mask)[: None if uniform else 1]:
         layer.channels[80:] = False
+        layer.heads[:, 2:] = uniform
     if without_layer is not None:
         layer = units.split(mask)[without_layer]
         units.layers(mask)[without_layer] = layer.groups[:] = layer.heads[:] = layer.channels[:] = False

@@ -15,7 +15,7 @@ from dsprune.models.architecture import Architecture, LayerShape
 from dsprune.models.folder import open_architecture, open_model
 from dsprune.report.history import History
 from tests import tiny, tiny_vision
-from tests.models.folders import IDS, edit_json, pruned, read_json, stock_logits, tensors
+from tests.models.folders import IDS, edit_json, our_logits, pruned, read_json, stock_logits, tensors
 
 SIZES = {"hidden_size": 48, "intermediate_size": 88, "num_hidden_layers": 3, "num_attention_heads": 6}
 LLAMA3 = {"rope_type": "llama3", "factor": 8.0, "low_freq_factor": 1.0, "high_freq_factor": 4.0}
@@ -88,6 +88,17 @@ def test_the_export_of_a_released_checkpoint_states_rope_theta(released, tmp_pat
     assert (written["rope_theta"], written["torch_dtype"]) == (10000, "float32")
 
 
+def test_mistral_with_layer_types_is_the_model_that_transformers_loads(tmp_path):
+    source = tiny.save(tiny.model("mistral"), tmp_path / "source")
+    all_sliding = stock_logits(source)
+    edit_json(source / "config.json", layer_types=["full_attention", "sliding_attention", "full_attention"])
+    assert not torch.allclose(stock_logits(source), all_sliding, atol=1e-2)
+    torch.testing.assert_close(our_logits(source), stock_logits(source))
+    written = read_json(pruned(source, tmp_path / "out", without_layer=0) / "config.json")
+    assert (written["model_type"], written["architectures"]) == ("mistral", ["MistralForCausalLM"])
+    assert written["layer_types"] == ["sliding_attention", "full_attention"]
+
+
 def test_gemma_2_loads_with_its_cap_by_default(tmp_path):
     out = pruned(tiny.save(tiny.model("gemma2"), tmp_path / "source"), tmp_path / "out")
     assert read_json(out / "config.json")["_attn_implementation"] == "eager"
@@ -126,8 +137,11 @@ def test_a_history_names_no_folder(name, tmp_path, monkeypatch):
 
 
 def test_a_per_layer_folder_serves_pipelines_and_classifiers_quietly(folder, tmp_path, caplog, monkeypatch):
-    out = pruned(folder, tmp_path / "out", uniform=False)
+    out = pruned(folder, tmp_path / "quiet", uniform=False)
     monkeypatch.setattr(logging.getLogger("transformers"), "propagate", True)
+    # As in a process that has neither imported dsprune nor been warned before.
+    monkeypatch.setattr(logging.getLogger("transformers.integrations.heterogeneity.configuration_utils"), "filters", [])
+    monkeypatch.setattr(logging.Logger, "warning_once", logging.Logger.warning)
     generator = transformers.pipeline("text-generation", out, trust_remote_code=True)
     assert not [record.getMessage() for record in caplog.records if record.levelno >= logging.WARNING]
     assert generator("Ada", max_new_tokens=2)[0]["generated_text"].startswith("Ada")

@@ -6,12 +6,13 @@ import pytest
 import torch
 
 from dsprune.errors import UserError
+from dsprune.models.architecture import Architecture
 from dsprune.models.families import FAMILIES
 from dsprune.models.folder import open_model
 from dsprune.stock_check import check_against_stock
 from tests import tiny
 from tests.every_family import save_any
-from tests.models.folders import CPU, edit_tensors, pruned
+from tests.models.folders import CPU, edit_json, edit_tensors, pruned
 
 
 @pytest.mark.parametrize("family", FAMILIES)
@@ -39,3 +40,11 @@ def test_a_misread_weight_is_noticed(tmp_path):
     wrong = model.weights.changed({"model.layers.2.mlp.up_proj.weight": lambda part: 1.1 * part})
     with pytest.raises(UserError, match="the logits differ"):
         check_against_stock(name, replace(model, weights=wrong), CPU)
+
+
+def test_a_misread_window_is_noticed_however_long_it_is(tmp_path):
+    folder = tiny.save(tiny.model("mistral", sliding_window=4096), tmp_path)
+    all_sliding = Architecture(open_model(str(folder)).architecture.config)
+    edit_json(folder / "config.json", layer_types=["full_attention"] * 3)
+    with pytest.raises(UserError, match=r"model_type is ministral there and mistral here.*the logits differ"):
+        check_against_stock(str(folder), replace(open_model(str(folder)), architecture=all_sliding), CPU)
