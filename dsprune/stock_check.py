@@ -56,14 +56,14 @@ def check_against_stock(name: str, model: ModelSource, device: torch.device) -> 
         return
     if not expected.isfinite().all():
         raise UserError(f"The predictions of {name} are not finite, in transformers too. Check its weights.")
-    error = (_our_logits(model, ids, device) - expected).abs().max() / expected.abs().max()
+    gap = (_our_logits(model, ids, device) - expected).abs().max() / expected.abs().max()
     causes = [
         f"{field} is {theirs} there and {ours} here"
         for field, theirs, ours in differences(meaning(Architecture(config)), meaning(architecture))
         if field not in ("tie_word_embeddings", "vocab_size")  # which the weights may overrule
     ]
-    if not error <= (_ROUNDING_TOLERANCE if adapter and architecture.types.exceptions else _TOLERANCE):
-        causes.append(f"on {count} tokens the logits differ by {error:.1%} of the largest")
+    if not gap <= (_ROUNDING_TOLERANCE if adapter and architecture.types.exceptions else _TOLERANCE):
+        causes.append(f"on {count} tokens the logits differ by {gap:.1%} of the largest")
     if causes:
         raise UserError(
             f"dsprune does not read {name} as transformers{' with peft' * bool(adapter)} does: {'; '.join(causes)}. It "

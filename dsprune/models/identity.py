@@ -76,10 +76,9 @@ def _tokenizer(folder: Path) -> dict[str, Any]:
 def _chat_templates(folder: Path) -> list[Any]:
     """The processor's and the tokenizer's, wherever these keep them."""
     paths = [*folder.glob("chat_template.jinja"), *sorted(folder.glob("additional_chat_templates/*.jinja"))]
-    own = [path.read_text("utf-8") for path in paths] or [
-        read_fields(folder / "tokenizer_config.json").get("chat_template")
-    ]
-    return [read_fields(folder / "chat_template.json").get("chat_template"), *own]
+    processor, tokenizer = (read_fields(folder / name) for name in ("chat_template.json", "tokenizer_config.json"))
+    in_files: list[Any] = [path.read_text("utf-8") for path in paths]
+    return [processor.get("chat_template"), *(in_files or [tokenizer.get("chat_template")])]
 
 
 def _digest(value: Any) -> str:

@@ -66,7 +66,7 @@ def differences(before: dict[str, Any], after: dict[str, Any]) -> list[tuple[str
 
 
 def _rotary(parameters: dict[str, Any]) -> dict[str, Any]:
-    found = {}
+    found: dict[str, Any] = {}
     for name, value in parameters.items():
         if isinstance(value, dict):  # for one type of layer
             found |= {f"{inner} of {name}": each for inner, each in _rotary(value).items()}

@@ -119,7 +119,9 @@ class _Merger:
     def _check(self) -> None:
         changes = self._changes
         expected = [(key, self.shapes[name]) for name, key in changes.replaced.items()]
-        expected += [(key, (len(ids), self.shapes[name][1])) for name, (ids, key) in changes.token_rows.items()]
+        expected += [
+            (key, torch.Size([len(ids), self.shapes[name][1]])) for name, (ids, key) in changes.token_rows.items()
+        ]
         for module, keys in changes.tuned.items():
             parameters = self._layers[module].named_parameters()
             shapes = {_saved_name(path): each.shape for path, each in parameters if not path.startswith("base_layer")}
