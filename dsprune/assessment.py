@@ -6,8 +6,10 @@ from typing import Any
 import torch
 
 from dsprune.cocurve.calibration import Calibration
+from dsprune.cocurve.costs import Costs
 from dsprune.cocurve.scoring import Judge
 from dsprune.cocurve.streaming import StreamedModel
+from dsprune.console import Meter
 from dsprune.data import Batch
 from dsprune.models.source import ModelSource
 from dsprune.models.tower import see
@@ -35,7 +37,11 @@ def assess(model: ModelSource, job: Job, held_out: Batch | None, world: World) -
         teacher, student = (StreamedModel(source, dtype, world.device, length) for source in (job.teacher, model))
         for part in (part for rows in sets.values() for part in rows.parts):
             see(part.images, student.tower, teacher.tower)
-        quality = dict(zip(sets, Judge(teacher, list(sets.values()))(student), strict=True))
+        tokens = sum(rows.tokens for rows in sets.values())
+        with Meter("scoring") as meter:
+            first = Costs(meter, job.teacher.architecture).forward(tokens, "the teacher")
+            then = Costs(meter, model.architecture).scoring(tokens, "the pruned model")
+            quality = dict(zip(sets, Judge(teacher, list(sets.values()), first)(student, then), strict=True))
     long = quality.get("long")
     return {
         **(asdict(quality["held out"]) if held_out else {}),

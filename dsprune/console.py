@@ -6,7 +6,7 @@ import shutil
 import sys
 import time
 from collections import defaultdict
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterator, Sequence
 from contextlib import suppress
 from dataclasses import dataclass, replace
 from typing import Self, TextIO, TypeVar
@@ -74,9 +74,12 @@ class Meter:
         return self
 
     def __exit__(self, failure: object, *_: object) -> None:
+        self.close(is_finished=not failure)
+
+    def close(self, is_finished: bool) -> None:
         if self._shown_part is not None:
-            ending = "" if failure else f"{self._name}: done in {_clock(time.monotonic() - self._started)}\n"
-            _write(sys.stderr, _ERASE_LINE * _on_terminal() + ending)
+            ending = f"{self._name}: done in {_clock(time.monotonic() - self._started)}\n"
+            _write(sys.stderr, _ERASE_LINE * _on_terminal() + ending * is_finished)
 
     def task(self, kind: str, cost: float, label: str) -> "Task":
         """Costs are compared between kinds only until each kind's own rate has been measured."""
@@ -132,7 +135,7 @@ class Meter:
 
 @dataclass(frozen=True)
 class Task:
-    """Work that a meter has planned, for the code that does it to report on. `Task()` reports to nobody."""
+    """Work that a meter has planned, for the code that does it to report on."""
 
     meter: Meter | None = None
     kind: str = ""
@@ -142,16 +145,21 @@ class Task:
     def part(self, share: float) -> "Task":
         return replace(self, cost=self.cost * share)
 
-    def over(self, items: Iterable[T], count: int) -> Iterator[T]:
-        """The task is to deal with these items, which take equally long."""
-        for number, item in enumerate(items, 1):
+    def over(self, items: Sequence[T], weights: Sequence[float] = ()) -> Iterator[T]:
+        """The task is to deal with these items, which by default take equally long."""
+        weights = weights or [1] * len(items)
+        whole = sum(weights)
+        for number, (item, weight) in enumerate(zip(items, weights, strict=True), 1):
             yield item
             if self.meter:
-                self.meter.advance(self.cost / count, f"{self.label} {number}/{count}", self.kind)
+                self.meter.advance(self.cost * weight / whole, f"{self.label} {number}/{len(items)}", self.kind)
 
     def skip(self) -> None:
         if self.meter:
             self.meter.plan(self.kind, -self.cost)
+
+
+UNWATCHED = Task()
 
 
 def _clock(seconds: float) -> str:

@@ -1,10 +1,13 @@
 """What comes before training: the model's own text, and the first student."""
 
+from itertools import cycle
+
 import torch
-from tqdm import tqdm
 
 from dsprune.cocurve import protocols
+from dsprune.cocurve.costs import token_costs
 from dsprune.cocurve.stage import Stage
+from dsprune.console import Meter
 from dsprune.distill.checkpoint import StudentState
 from dsprune.parallel.hardware import memory_bytes
 from dsprune.parallel.world import World
@@ -20,10 +23,10 @@ def write_own_text(job: Job, world: World) -> None:
         if parts:
             budget = memory_bytes(world.device, world.local_size) // 2
             model = job.student.load_within(budget, getattr(torch, job.settings.dtype), world.device)
-            total = sum(len(part.kinds) for part in parts) * writer.own.length
-            with tqdm(total=total, desc="own text", unit="tok", unit_scale=True, disable=not world.is_main) as shown:
-                for tokens in writer.write(model, parts):
-                    shown.update(tokens)
+            costs = token_costs(job.student.architecture, writer.own.length)
+            with Meter("writing own text", sum(len(part.kinds) for part in parts) * sum(costs)) as meter:
+                for rows, cost in zip(writer.write(model, parts), cycle(costs)):
+                    meter.advance(rows * cost)
 
 
 def first_student(job: Job, run: RunFolder, world: World) -> StudentState:

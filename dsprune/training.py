@@ -1,15 +1,16 @@
 """The part of a run that spends `--tokens`: DIGS if the method has gates, recovery, and any fine-tuning."""
 
 from collections.abc import Callable, Iterator
-from contextlib import closing, contextmanager
+from contextlib import ExitStack, closing, contextmanager
 from functools import partial
 from typing import Any
 
-from dsprune import files
+from dsprune import files, stopping
 from dsprune.console import say
 from dsprune.data import Batch
 from dsprune.digs.schedule import Schedule
 from dsprune.distill.checkpoint import Checkpoint, StudentState
+from dsprune.distill.forwarding import forwarding
 from dsprune.distill.loop import Loop, Progress
 from dsprune.distill.monitor import Monitor
 from dsprune.distill.recovery import fine_tune, recover
@@ -17,6 +18,7 @@ from dsprune.distill.store import CheckpointStore
 from dsprune.forking import state_of_fork
 from dsprune.manifest import SLICED_STAGES
 from dsprune.parallel.world import World
+from dsprune.parallel.zero import start_deepspeed
 from dsprune.preparation import Job
 from dsprune.report.summary import trainable_parameters
 from dsprune.run_folder import RunFolder
@@ -46,6 +48,7 @@ class Training:
             if progress.stage == "sft":
                 loop.read_from(job.text.supervised())
                 student = fine_tune(loop, student, job.teacher)
+            loop.stop_if_asked()
         return student, {
             **progress.findings,
             "tokens": progress.tokens,
@@ -75,7 +78,18 @@ class Training:
         else:
             student, progress = first_student(), Progress(row=job.calibration_rows, first_row=job.calibration_rows)
             progress.findings["trainable_parameters"] = trainable_parameters(student.model.architecture, settings)
-        monitor = Monitor(self._run.tensorboard, progress.step, progress.tokens, settings.tokens, world.is_main)
-        loop = Loop(world, settings, job.text, held_out, self._store, monitor, progress)
-        with closing(monitor), closing(loop), loop.saving_on_signals():
-            yield loop, student
+        start_deepspeed()  # its monitors ask it for the rank
+        with stopping.deferred() as request, self._monitoring(progress) as monitor:
+            loop = Loop(world, settings, job.text, held_out, self._store, monitor, progress, request)
+            with closing(loop):
+                yield loop, student
+
+    @contextmanager
+    def _monitoring(self, progress: Progress) -> Iterator[Monitor]:
+        run, world, settings, step = self._run, self._world, self._job.settings, progress.step
+        with ExitStack() as stack:
+            with world.agreeing():
+                forwarders = stack.enter_context(forwarding(run.path, step, settings)) if world.is_main else []
+                monitor = Monitor(run.tensorboard, step, progress.tokens, settings.tokens, world.is_main, forwarders)
+                stack.push(lambda failure, *_: monitor.close(is_finished=not failure))
+            yield monitor

@@ -15,18 +15,37 @@ refuse() {
     exit 1
 }
 
+# Whatever an editor saved, as plain lines: no byte-order marks, zero bytes of UTF-16, no-break spaces or comments.
+plain_hostfile() {
+    tr -d '\0' <"$hostfile" | tr '\r' '\n' |
+        LC_ALL=C sed -E 's/\xef\xbb\xbf|\xff\xfe|\xfe\xff//g; s/\xc2\xa0/ /g; s/#.*//; /^\s*$/d'
+}
+
 # DeepSpeed would take a missing hostfile to mean this machine alone.
 read_hosts() {
-    local name slots
+    local line name LC_ALL=C
+    # Open MPI's files may have further settings after the slots.
+    local form='^([[:alnum:]_:][[:alnum:]_:.@%-]*)[[:blank:]]+(slots=[1-9][0-9]{0,3})([[:blank:]]+[a-z_-]+=[^[:blank:]]+)*$'
+    local -A seen=()
     [[ -f $hostfile ]] || refuse "The hostfile $hostfile does not exist."
-    hosts=()
-    while read -r name slots || [[ $name ]]; do
-        [[ $name && $name != \#* ]] || continue
-        [[ $slots =~ ^slots=[1-9] ]] || refuse "$hostfile has the line '$name $slots'. Write NAME slots=GPUS."
-        [[ " ${hosts[*]} " != *" $name "* ]] || refuse "$hostfile names $name twice."
-        hosts+=("$name")
-    done <"$hostfile"
+    (($(wc -c <"$hostfile") <= 1 << 20)) || refuse "$hostfile is larger than the limit of 1 MiB."
+    hosts=() slots=()
+    while read -r line || [[ $line ]]; do
+        [[ $line =~ $form ]] || refuse "$hostfile has the line '${line:0:200}'. Write NAME slots=GPUS."
+        name=${BASH_REMATCH[1]}
+        [[ ! ${seen[$name]:-} ]] || refuse "$hostfile names $name twice."
+        seen[$name]=yes hosts+=("$name") slots+=("$name ${BASH_REMATCH[2]}")
+    done < <(plain_hostfile)
     ((${#hosts[@]})) || refuse "$hostfile names no hosts."
+}
+
+# DeepSpeed reads the hosts as they were read here, from a file that has no name and so is never left behind.
+open_plain_copy() {
+    local path
+    path=$(mktemp)
+    printf '%s\n' "${slots[@]}" >"$path"
+    exec {plain_copy}<"$path"
+    rm "$path"
 }
 
 # What a node's shell reads: this environment and command, and after them the names of signals, which ssh cannot send.
@@ -83,7 +102,7 @@ run_nodes() {
             wait "${sessions[rank]}" && status=0 || status=$?
             unset 'sessions[rank]'
             if ((status && !outcome)); then
-                echo "hostfile.sh: ${hosts[rank]} ended with status $status." >&2
+                echo "hostfile.sh: ${hosts[rank]} ended with status $status." >&2 || true
                 outcome=$status
                 signal_nodes TERM # or the others would wait for it
             fi
@@ -100,7 +119,8 @@ export MASTER_ADDR=${MASTER_ADDR:-${hosts[0]}} MASTER_PORT=${MASTER_PORT:-29500}
 if [[ ! -v NODE_RANK ]]; then
     run_nodes "$@"
 elif [[ $NODE_RANK =~ ^(0|[1-9][0-9]*)$ ]] && ((NODE_RANK < ${#hosts[@]})); then
-    run_ranks --hostfile "$hostfile" --no_ssh --node_rank "$NODE_RANK" --master_addr "$MASTER_ADDR" \
+    open_plain_copy
+    run_ranks --hostfile "/dev/fd/$plain_copy" --no_ssh --node_rank "$NODE_RANK" --master_addr "$MASTER_ADDR" \
         --master_port "$MASTER_PORT" --module dsprune "$@"
 else
     refuse "NODE_RANK is '$NODE_RANK', but $hostfile numbers its hosts from 0 to $((${#hosts[@]} - 1))."

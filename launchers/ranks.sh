@@ -1,8 +1,8 @@
 # shellcheck shell=bash
 # Sourced by local.sh and hostfile.sh.
 #
-# Signalling DeepSpeed's launcher does not stop a job well: its outer process dies and leaves the ranks running, and
-# its inner one kills them after 30 seconds, saved or not. So it is kept out of reach, and signals go to the ranks.
+# DeepSpeed's launcher ends on a signal without waiting for the ranks' save or giving their status. So it is kept out
+# of reach, and signals go to the ranks.
 
 # Call `$1 SIGNAL` on each signal that asks for a stop.
 on_stop_signals() {
@@ -37,11 +37,12 @@ signal_ranks() {
 # Run `deepspeed "$@"` for this machine's ranks, and exit with their status.
 run_ranks() {
     local status=0
-    setsid deepspeed "$@" </dev/null &
+    # With output left in a buffer, a log that has closed would turn its status into 120.
+    PYTHONUNBUFFERED=1 setsid deepspeed "$@" </dev/null &
     launcher=$!
     on_stop_signals signal_ranks
-    # SIGKILL cannot be passed on, so a bystander ends the ranks once this script is gone.
-    setsid bash -c "tail --pid=$$ -f /dev/null && kill -KILL -- -$launcher" </dev/null &>/dev/null &
+    # SIGKILL cannot be passed on, so a bystander stops the ranks once this script is gone.
+    setsid bash -c "tail --pid=$$ -f /dev/null && kill -TERM -- -$launcher" </dev/null &>/dev/null &
     while kill -0 "$launcher" 2>/dev/null; do
         wait "$launcher" || true # returns early on a signal
     done

@@ -39,7 +39,7 @@ def test_the_time_left_follows_each_kind_of_work_and_forgets_the_start(clock):
         task.skip()
     clock.now += 500  # loading
     for task, seconds in zip(rounds[0], (1, 7), strict=True):
-        for _ in task.over(range(10), 10):
+        for _ in task.over(range(10)):
             clock.now += seconds
     assert meter.seconds_left() == pytest.approx(40 * 1 + 40 * 7)
 
@@ -56,7 +56,7 @@ def test_a_terminal_gets_one_line_that_is_redrawn(clock, monkeypatch):
     terminal.isatty = lambda: True
     monkeypatch.setattr(sys, "stderr", terminal)
     with Meter("CoCurve") as meter:
-        for _ in meter.task("refit", 5, "sublayer").over(range(60), 60):
+        for _ in meter.task("refit", 5, "sublayer").over(range(60)):
             clock.now += 1
     assert re.findall(r"sublayer (\d+)/60", terminal.getvalue()) == [str(number) for number in range(1, 61)]
     assert "[#####     ] 50%, 00:30 spent, 00:30 left, sublayer 30/60\r" in terminal.getvalue()

@@ -10,15 +10,17 @@ from pathlib import Path
 from typing import Any, NamedTuple
 
 import torch
-from safetensors.torch import load_file, save_file
+from safetensors.torch import load_file
 from torch import Tensor
 
 from dsprune import files
 from dsprune.cocurve.calibration import Calibration, token_scales
+from dsprune.cocurve.costs import Pass
 from dsprune.cocurve.streaming import Context, StreamedModel, Sublayer
 from dsprune.data.sampling import draw
 from dsprune.distill.loss import Head, chunk_tokens
 from dsprune.errors import blaming
+from dsprune.models.weights import write_files
 from dsprune.parallel.hardware import spare_bytes
 
 
@@ -40,6 +42,7 @@ def walk_back(
     model: StreamedModel,
     calibration: Calibration,
     spill: Path,
+    tasks: Pass,
     at_reader: Callable[[int, Tensor, Tensor], None] | None = None,
     at_input: Callable[[int, Tensor], None] | None = None,
 ) -> Iterator[tuple[Sublayer, Iterator[Trace]]]:
@@ -55,29 +58,38 @@ def walk_back(
         room = spare_bytes(calibration.world.device) // sum(part.nbytes for part in hidden)
         held: dict[str, list[Tensor]] = {}
         with calibration.world.agreeing():
-            for sublayer in model.sublayers():
+            for sublayer in model.sublayers(tasks.forward):
                 if len(held) < room:
                     held[sublayer.name] = hidden
                 else:
-                    with blaming(f"Cannot write activations to {spill}"):
-                        save_file({str(at): part.contiguous() for at, part in enumerate(hidden)}, spill / sublayer.name)
+                    _spill(spill / sublayer.name, hidden)
                 hidden = list(map(sublayer, hidden, contexts))
         grads: list[Tensor] = []
-        for final, part, draws in zip(hidden, calibration.parts, calibration.draws, strict=True):
+        for final, part, draws in zip(tasks.head.over(hidden), calibration.parts, calibration.draws, strict=True):
             with torch.enable_grad():
                 head = model.head(final.requires_grad_(), part)
             grads += torch.autograd.grad(head.hidden, final, _sampled_gradient(head, draws[part.scored]))
             if at_reader:
                 at_reader(len(grads) - 1, final.detach(), grads[-1])
-        for sublayer in model.sublayers(reverse=True):
+        for sublayer in model.sublayers(tasks.backward, reverse=True):
             if not sublayer.is_empty:
-                if not (hidden := held.pop(sublayer.name, [])):
-                    stored = load_file(spill / sublayer.name)
-                    hidden = [stored[str(at)].to(grad.device) for at, grad in enumerate(grads)]
+                hidden = held.pop(sublayer.name, []) or _read_back(spill / sublayer.name, calibration.world.device)
                 watchers = (at_reader and partial(at_reader, at) for at in range(len(grads)))
                 yield sublayer, map(partial(_trace, sublayer), hidden, grads, contexts, calibration.real, watchers)
         for at, grad in enumerate(grads if at_input else ()):
             at_input(at, grad)  # type: ignore[misc]
+
+
+def _spill(path: Path, parts: list[Tensor]) -> None:
+    named = {str(at): part for at, part in enumerate(parts)}
+    write_files({path: named}, named.items())
+
+
+def _read_back(path: Path, device: torch.device) -> list[Tensor]:
+    """As copies, since NFS cannot remove a file that is still mapped."""
+    with blaming(f"Cannot read {path}"):
+        stored = load_file(path)
+    return [stored[str(at)].to(device, copy=True) for at in range(len(stored))]
 
 
 def _sampled_gradient(head: Head, draws: Tensor) -> Tensor:

@@ -13,6 +13,7 @@ from torch import Tensor
 
 from dsprune.cocurve.backward import Trace, walk_back
 from dsprune.cocurve.calibration import Calibration
+from dsprune.cocurve.costs import UNWATCHED_PASS, Pass
 from dsprune.cocurve.least_squares import damping_for, factored, removal_costs
 from dsprune.cocurve.streaming import StreamedModel
 from dsprune.cocurve.vision import TowerSums
@@ -23,7 +24,12 @@ from dsprune.units.layout import Units
 
 @torch.no_grad()
 def measure(
-    model: StreamedModel, calibration: Calibration, spill: Path, width: bool = False, vision: bool = False
+    model: StreamedModel,
+    calibration: Calibration,
+    spill: Path,
+    width: bool = False,
+    vision: bool = False,
+    tasks: Pass = UNWATCHED_PASS,
 ) -> tuple[Tensor, Tensor]:
     """For each unit, the KL that its removal adds: alone and as it is, and after cheaper ones with a refit.
 
@@ -42,7 +48,7 @@ def measure(
             own, costs = waiting.pop()
             results[:, own] = costs()
 
-    for sublayer, traces in walk_back(model, calibration, spill, stream, tower):
+    for sublayer, traces in walk_back(model, calibration, spill, tasks, stream, tower):
         layer, weight, owner = numbers[sublayer.layer], sublayer.output.weight, sublayer.layer % world.size
         own = layer.channels if sublayer.space is Space.FFN else layer.heads.flatten()
         sums = _sums(traces, weight, len(own))

@@ -17,6 +17,7 @@ from torch import Tensor
 from dsprune.cocurve.calibration import Calibration, token_scales
 from dsprune.cocurve.least_squares import damping_for, ridge
 from dsprune.cocurve.streaming import Context, StreamedModel, Sublayer
+from dsprune.console import Task
 from dsprune.models.families import Space
 from dsprune.models.tower import see
 from dsprune.parallel.sharded_adam import ShardedAdam
@@ -46,10 +47,11 @@ class _Lesson(NamedTuple):
 
 class Refit:
     def __init__(
-        self, sliced: StreamedModel, dense: StreamedModel, ids: Tensor, calibration: Calibration, lr: float
+        self, sliced: StreamedModel, dense: StreamedModel, ids: Tensor, calibration: Calibration, lr: float, task: Task
     ) -> None:
         """`ids` are the numbers that the units of `sliced` have in `dense`."""
         self._sliced, self._dense, self._ids, self._calibration, self._lr = sliced, dense, ids, calibration, lr
+        self._task = task
         self.hidden: list[Tensor] = []  # the stream of each part, as far as the refit has come
 
     @torch.no_grad()
@@ -60,7 +62,9 @@ class Refit:
             see(part.images, sliced.tower, dense.tower)
         hidden, contexts = sliced.enter(calibration.parts)
         self.hidden = hidden
-        for sublayer, targets in zip(sliced.sublayers(), _targets(dense, self._ids, calibration), strict=True):
+        for sublayer, targets in zip(
+            sliced.sublayers(self._task), _targets(dense, self._ids, calibration), strict=True
+        ):
             lessons = list(map(_Lesson, hidden, contexts, targets, map(token_scales, targets, calibration.real)))
             if lr and not sublayer.is_empty:
                 _descend(

@@ -8,6 +8,7 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
+from dsprune.console import UNWATCHED, Task
 from dsprune.distill.loss import Head
 from dsprune.distill.pair import MicroBatch, decode, head_of
 from dsprune.errors import UserError
@@ -92,10 +93,12 @@ class StreamedModel:
             contexts.append([recorder.arguments for recorder in self._recorders])
         return hidden, contexts
 
-    def sublayers(self, reverse: bool = False) -> Iterator[Sublayer]:
-        """Each is loaded for as long as it is the current one."""
+    def sublayers(self, task: Task = UNWATCHED, reverse: bool = False, runs: Sequence[int] = ()) -> Iterator[Sublayer]:
+        """Each is loaded for as long as it is the current one. `runs` tells how often the task runs each layer."""
         order = [(index, *output) for index in range(len(self._blocks)) for output in self._family.outputs.items()]
-        for index, path, space in reversed(order) if reverse else order:
+        order = order[::-1] if reverse else order
+        weights = [self._size(index, space) * (runs[index] if runs else 1) for index, _, space in order]
+        for index, path, space in task.over(order, weights):
             block, (inner_name, _, output_name) = self._blocks[index], path.partition(".")
             names = [*filter(None, (inner_name, self._family.norms[space], self._family.post_norms.get(space)))]
             modules = [block.get_submodule(name) for name in names]
@@ -118,12 +121,18 @@ class StreamedModel:
         return head_of(self._shell, self.final_norm(hidden), part)
 
     @torch.no_grad()
-    def heads(self, parts: Sequence[MicroBatch]) -> list[Head]:
+    def heads(self, parts: Sequence[MicroBatch], task: Task = UNWATCHED) -> list[Head]:
         hidden, contexts = self.enter(parts)
         if any(len(part.scored) for part in parts):  # most of a large job's ranks have no rows, and need read nothing
-            for sublayer in self.sublayers():
+            for sublayer in self.sublayers(task):
                 hidden = list(map(sublayer, hidden, contexts))
         return list(map(self.head, hidden, parts))
 
     def not_finite(self) -> UserError:
         return UserError(f"The model's predictions or gradients are not finite in {self._dtype}. Check its weights.")
+
+    def _size(self, layer: int, space: Space) -> int:
+        """In rows of weights, and never nothing."""
+        widths = self.source.architecture.widths(self.source.architecture.layers[layer])
+        own = [Space.FFN] if space is Space.FFN else [Space.KV, Space.QUERY]
+        return 1 + sum(widths[each] * self._family.matrices(each) for each in own)

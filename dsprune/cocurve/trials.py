@@ -11,6 +11,7 @@ from torch import Tensor
 from dsprune.cocurve.refit import Refit
 from dsprune.cocurve.scoring import Judge
 from dsprune.cocurve.stage import Stage
+from dsprune.console import UNWATCHED, Task
 from dsprune.distill.checkpoint import StudentState
 from dsprune.units.goal import Goal
 from dsprune.units.selector import TOLERANCE, select
@@ -20,21 +21,28 @@ MOST_TRIALS = 4
 TOKEN_SHARE = 1 / 4  # of the curvature's
 
 
+def has_trials(goal: Goal) -> bool:
+    return goal.uniform and not goal.exact
+
+
 @torch.no_grad()
-def with_heads_chosen(stage: Stage, student: StudentState, values: Tensor, rows: range) -> Goal:
-    """The goal, held to the head count that leaves the least KL after a quick refit."""
+def with_heads_chosen(stage: Stage, student: StudentState, values: Tensor, rows: range, task: Task) -> Goal:
+    """The goal, held to the head count that leaves the least KL after a quick refit. `task` is the most trials."""
     goal = stage.goal
-    if not goal.uniform or goal.exact:
+    if not has_trials(goal):
         return goal
     masks = stage.world.on_main(lambda: _candidates(goal, student, values))
     if len(masks) < 2:
+        task.skip()
         return goal
+    task.part(1 - len(masks) / MOST_TRIALS).skip()
     calibration = stage.calibration(rows[: max(1, round(TOKEN_SHARE * len(rows)))])
-    judge = Judge(stage.streamed(stage.dense), [calibration])
+    judge = Judge(stage.streamed(stage.dense), [calibration], UNWATCHED)
 
     def kl(heads: tuple[int, int]) -> float:
         sliced = stage.streamed(slice_model(student.model, masks[heads]))
-        refit = Refit(sliced, stage.streamed(stage.dense), student.unit_ids[masks[heads]], calibration, lr=0)
+        ids = student.unit_ids[masks[heads]]
+        refit = Refit(sliced, stage.streamed(stage.dense), ids, calibration, lr=0, task=task.part(1 / MOST_TRIALS))
         for _ in refit:
             pass
         return judge.score(list(map(sliced.head, refit.hidden, calibration.parts)))[0].kl

@@ -11,6 +11,7 @@ from torch import Tensor
 from dsprune.cocurve.calibration import Calibration, token_scales
 from dsprune.cocurve.least_squares import damping_for, ridge
 from dsprune.cocurve.streaming import StreamedModel
+from dsprune.console import Task
 from dsprune.models.norms import masked_norm, rescaled
 from dsprune.models.source import ModelSource
 
@@ -38,7 +39,9 @@ class StreamSums:
 
 
 @torch.no_grad()
-def ready_to_narrow(source: ModelSource, model: StreamedModel, kept: Tensor, calibration: Calibration) -> ModelSource:
+def ready_to_narrow(
+    source: ModelSource, model: StreamedModel, kept: Tensor, calibration: Calibration, task: Task
+) -> ModelSource:
     """`source`, in which every reader of the stream predicts the channels that go from those that are `kept`."""
     family, shapes = source.architecture.family, source.architecture.shapes
     hidden, contexts = model.enter(calibration.parts)
@@ -50,7 +53,7 @@ def ready_to_narrow(source: ModelSource, model: StreamedModel, kept: Tensor, cal
             changes[name] = partial(rescaled, name, scale=scale, offset=family.norm_offset)
         changes.update(dict.fromkeys(readers, partial(with_columns_moved, kept=kept, mix=mix)))
 
-    for sublayer in model.sublayers():
+    for sublayer in model.sublayers(task):
         block = f"{family.layers}.{sublayer.layer}"
         if not sublayer.is_empty:
             readers = [f"{block}.{path}.weight" for path in family.readers(sublayer.space)]

@@ -2,14 +2,12 @@
 
 import copy
 import math
-import signal
-import threading
 import time
 from collections.abc import Iterator, Mapping
 from concurrent.futures import wait
 from contextlib import contextmanager
 from dataclasses import asdict, dataclass, field
-from typing import Any, Protocol
+from typing import Any, NoReturn, Protocol
 
 import torch
 from torch import Tensor
@@ -23,10 +21,10 @@ from dsprune.distill.store import CheckpointStore, Saving, checkpoint_name
 from dsprune.distill.trainer import Trainer
 from dsprune.errors import Interrupted, UserError
 from dsprune.parallel.world import World
+from dsprune.stopping import Request
 
 MAX_SKIPPED_IN_A_ROW = 5
 STEPS_READ_AHEAD = 2
-_STOP_SIGNALS = signal.SIGINT, signal.SIGTERM, signal.SIGUSR1
 
 
 @dataclass
@@ -77,11 +75,11 @@ class Loop:
     store: CheckpointStore
     monitor: Monitor
     progress: Progress
+    stop_request: Request = field(default_factory=Request)
     first_step_seconds: float | None = None
     _last_saved: float = field(default_factory=time.monotonic)
     _saving: Saving | None = None
     _skipped_in_a_row: int = 0
-    _stop_requested: bool = False
 
     def __post_init__(self) -> None:
         self._reader, self._saved_step = Prefetcher(self._read), self.progress.step
@@ -115,7 +113,7 @@ class Loop:
         progress.step, progress.row, progress.tokens = progress.step + 1, end_row, progress.tokens + tokens
         due = settings.checkpoint_due(progress.step, time.monotonic() - self._last_saved)
         writing = bool(self._saving and self._saving.is_busy)
-        loss_sum, save, stop, busy = world.total(loss_sum, due, self._stop_requested, writing)
+        loss_sum, save, stop, busy = world.total(loss_sum, due, self._must_stop, writing)
         seconds = time.perf_counter() - started
         if self.first_step_seconds is None:
             self.first_step_seconds = seconds
@@ -140,7 +138,7 @@ class Loop:
         if stop:
             self._finish_saving(trainer)
             trainer.close()
-            raise Interrupted(f"Stopped and saved at step {progress.step}. The same command resumes the run.")
+            self._stop()
         if progress.step % settings.runtime.validate_every == 0:
             if pruner:
                 pruner.rest()
@@ -183,22 +181,19 @@ class Loop:
         yield
         self.progress.timed_seconds += time.perf_counter() - started
 
-    @contextmanager
-    def saving_on_signals(self) -> Iterator[None]:
-        """The first Ctrl-C, SIGTERM or SIGUSR1 lets the step finish and saves. A second Ctrl-C stops at once."""
+    def stop_if_asked(self) -> None:
+        """For a request that came after the last step, once that is saved."""
+        if self.world.total(self._must_stop)[0]:
+            self._stop()
 
-        def request_stop(number: int, _: object) -> None:
-            self._stop_requested = True
-            if number == signal.SIGINT:
-                signal.signal(number, previous[signal.SIGINT])
+    @property
+    def _must_stop(self) -> bool:
+        return bool(self.stop_request or self.monitor.failure)
 
-        numbers = _STOP_SIGNALS if threading.current_thread() is threading.main_thread() else ()
-        previous = {number: signal.signal(number, request_stop) for number in numbers}
-        try:
-            yield
-        finally:
-            for number, handler in previous.items():
-                signal.signal(number, handler)
+    def _stop(self) -> NoReturn:
+        with self.world.agreeing():
+            self.monitor.check()
+        raise Interrupted(f"Stopped and saved at step {self.progress.step}. The same command resumes the run.")
 
     def _start_saving(self, trainer: Trainer, pruner: Pruner | None, keep_as: str | None = None) -> None:
         self._finish_saving(trainer)

@@ -1,24 +1,18 @@
-"""DeepSpeed's JSON: reading the user's, and completing it for the engine."""
+"""DeepSpeed's JSON: the settings that the user's implies, and completing it for the engine."""
 
-import difflib
-import json
+from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
 
-from dsprune.config import Settings, flatten
+from dsprune.config import Settings, parse_settings
 from dsprune.errors import UserError, blaming
 from dsprune.models.architecture import Architecture
+from dsprune.parallel.ds_file import DECAYS, MONITORS, read_ds_config
 from dsprune.parallel.world import World
 
 _PACKAGE = Path(__file__).parents[1]
 _SHIPPED = next(filter(Path.is_dir, [_PACKAGE / "ds_configs", _PACKAGE.parent / "ds_configs"]))  # wheel, or checkout
 
-# DeepSpeed ignores sections that it does not know, and many that it knows would bypass the gates.
-_SECTIONS = """train_batch_size train_micro_batch_size_per_gpu gradient_accumulation_steps gradient_clipping bf16 fp16
-optimizer scheduler zero_optimization data_types communication_data_type prescale_gradients gradient_predivide_factor
-zero_allow_untested_optimizer zero_force_ds_cpu_optimizer activation_checkpointing aio checkpoint steps_per_print
-wall_clock_breakdown memory_breakdown dump_state timers flops_profiler comms_logger tensorboard wandb comet
-csv_monitor"""
 _SAME_AS_SETTING = {
     "gradient_clipping": "train.clip",
     "train_micro_batch_size_per_gpu": "micro_batch",
@@ -29,32 +23,8 @@ _SAME_AS_SETTING = {
     "scheduler.params.warmup_max_lr": "train.lr",
     "scheduler.params.warmup_num_steps": "train.warmup_steps",
 }
+_NOT_FOR_THE_ENGINE = ("optimizer", "scheduler", "fp16", "train_batch_size", *MONITORS)  # dsprune sees to these
 _NO_LIMIT = 10**15
-_DECAYS = {"WarmupLR": "none", "WarmupDecayLR": "linear", "WarmupCosineLR": "cosine"}
-
-
-def read_ds_config(path: str | Path | None) -> dict[str, Any]:
-    """The values that the file fixes, by dotted key. Those marked "auto" are left out."""
-    if path is None:
-        return {}
-    with blaming(f"Cannot read the DeepSpeed config {path}"):
-        values = {key: value for key, value in flatten(json.loads(Path(path).read_bytes())) if value != "auto"}
-    for section in {key.partition(".")[0] for key in values}.difference(_SECTIONS.split()):
-        hint = "".join(f" Did you mean {name}?" for name in difflib.get_close_matches(section, _SECTIONS.split(), 1))
-        raise UserError(f"{path}: {section} is not a DeepSpeed setting that dsprune supports.{hint}")
-    refusals = {
-        "zero_optimization.stage must be 3": values.get("zero_optimization.stage", 3) != 3,
-        "fp16 is not supported; use bf16, or neither for float32": values.get("fp16.enabled"),
-        "the optimizer must be Adam or AdamW": str(values.get("optimizer.type", "adam")).lower()
-        not in ("adam", "adamw", "fusedadam"),
-        f"the scheduler must be one of {', '.join(_DECAYS)}": values.get("scheduler.type", "WarmupLR") not in _DECAYS,
-        "data_types.grad_accum_dtype must be fp32 or bf16": values.get("data_types.grad_accum_dtype", "fp32")
-        not in ("fp32", "bf16"),
-        "offload to NVMe is not supported; use cpu": "nvme" in values.values(),
-    }
-    for cause in filter(refusals.get, refusals):
-        raise UserError(f"{path}: {cause}.")
-    return values
 
 
 def adopt_ds_config(settings: Settings, seq_len: int, ranks: int) -> Settings:
@@ -64,7 +34,7 @@ def adopt_ds_config(settings: Settings, seq_len: int, ranks: int) -> Settings:
     if "bf16.enabled" in values:
         implied.append(("bf16.enabled", "dtype", "bfloat16" if values["bf16.enabled"] else "float32"))
     if "scheduler.type" in values:
-        implied.append(("scheduler.type", "train.lr_decay", _DECAYS[values["scheduler.type"]]))
+        implied.append(("scheduler.type", "train.lr_decay", DECAYS[values["scheduler.type"]]))
     with blaming(str(settings.ds_config)):
         if "train_batch_size" in values:
             implied.append(("train_batch_size", "batch_tokens", int(values["train_batch_size"]) * seq_len))
@@ -75,6 +45,7 @@ def adopt_ds_config(settings: Settings, seq_len: int, ranks: int) -> Settings:
     for key, name, value in implied:
         try:
             settings = settings.with_defaults({name: value})
+            value = parse_settings(settings.given() | {name: value}).given()[name]  # in the type that it is kept in
         except UserError as error:
             raise UserError(f"{settings.ds_config}: {key}: {error}") from error
         if (given := settings.given()[name]) != value:
@@ -104,26 +75,26 @@ def engine_config(settings: Settings, architecture: Architecture, world: World) 
         "zero_optimization.stage3_param_persistence_threshold": 10 * architecture.hidden_size,
         "zero_optimization.stage3_max_reuse_distance": 0 if settings.runtime.frugal else _NO_LIMIT,
         "zero_optimization.stage3_max_live_parameters": _NO_LIMIT,  # the prefetch bucket is the limit
-        "zero_force_ds_cpu_optimizer": False,  # torch's fused AdamW needs no compiler
         "zero_optimization.overlap_comm": world.data.size > 1,
         "zero_optimization.contiguous_gradients": world.data.size > 1,  # alone, the bucket is only one more copy
         "zero_optimization.memory_efficient_linear": world.data.size > 1 or bool(settings.runtime.frugal),
         "timers.throughput.enabled": False,  # it waits for the GPU twice in every micro-batch
         **ds_values(settings, world.device.type),
+        "zero_force_ds_cpu_optimizer": False,  # torch's fused AdamW needs no compiler
         "train_micro_batch_size_per_gpu": settings.micro_batch,
         "gradient_accumulation_steps": accumulation_steps(settings, world.data.size),
         "gradient_clipping": settings.train.clip,
         "bf16.enabled": settings.dtype == "bfloat16",
     }
-    config: dict[str, Any] = {}
-    for key, value in values.items():
-        *sections, name = key.split(".")
-        if key.partition(".")[0] not in ("optimizer", "scheduler", "fp16", "train_batch_size"):  # adopted as settings
-            parent = config
-            for section in sections:
-                parent = parent.setdefault(section, {})
-            parent[name] = value
-    return config
+    return {name: section for name, section in _nested(values).items() if name not in _NOT_FOR_THE_ENGINE}
+
+
+def monitor_configs(settings: Settings) -> dict[str, Any]:
+    """DeepSpeed's settings for each monitor that is enabled."""
+    from deepspeed.monitor.config import get_monitor_config
+
+    configs = get_monitor_config(_nested(read_ds_config(settings.ds_config)))
+    return {name: getattr(configs, name) for name in MONITORS if getattr(configs, name).enabled}
 
 
 def check_engine_config(settings: Settings, architecture: Architecture, world: World) -> None:
@@ -135,3 +106,15 @@ def check_engine_config(settings: Settings, architecture: Architecture, world: W
 
         with blaming(settings.ds_config):
             DeepSpeedConfig(engine_config(settings, architecture, world), process_groups(world))
+            monitor_configs(settings)
+
+
+def _nested(values: Mapping[str, Any]) -> dict[str, Any]:
+    tree: dict[str, Any] = {}
+    for key, value in values.items():
+        *sections, name = key.split(".")
+        parent = tree
+        for section in sections:
+            parent = parent.setdefault(section, {})
+        parent[name] = value
+    return tree

@@ -4,15 +4,15 @@ import json
 import os
 import shutil
 import signal
-import subprocess
 import time
-from contextlib import ExitStack, suppress
 
 import psutil
 import pytest
+from deepspeed.launcher.runner import fetch_hostfile
 from transformers import AutoModelForCausalLM
 
 from tests import launch
+from tests.launch import wait_until
 
 LOCAL, HOSTFILE, SLURM = (launch.ROOT / "launchers" / f"{name}.sh" for name in ("local", "hostfile", "slurm"))
 AWKWARD = ["two words", "shard-{00..03}.jsonl", "$HOME;*", "it's 5%n", ""]
@@ -63,57 +63,10 @@ def prune(trained, text, out, tokens):
     return [*map(str, words), "--method", "digs", "--tokens", tokens]
 
 
-def wait_until(condition, seconds=120):
-    deadline = time.monotonic() + seconds
-    while not condition():
-        assert time.monotonic() < deadline, "timed out"
-        time.sleep(0.05)
-
-
-class Machine:
-    """A folder to start scripts in, with commands of its own first on the PATH."""
-
-    def __init__(self, folder, stack):
-        self.folder, self._stack = folder, stack
-        (folder / "bin").mkdir()
-        self.environment = {
-            name: value for name, value in launch.ON_CPU.items() if not name.startswith(("SLURM_", "NODE_RANK"))
-        }
-        self.environment["PATH"] = f"{folder / 'bin'}:{launch.BIN}:{os.environ['PATH']}"
-
-    def install(self, **commands):
-        for name, script in commands.items():
-            (path := self.folder / "bin" / name).write_text(f"#!/usr/bin/env bash\n{script}")
-            path.chmod(0o755)
-
-    def start(self, *words, **variables):
-        with (self.folder / "log").open("a") as log:
-            job = subprocess.Popen(
-                words, cwd=self.folder, env=self.environment | variables, stdout=log, stderr=log, process_group=0
-            )
-        self._stack.callback(self._end, job)
-        return job
-
-    @staticmethod
-    def _end(job):
-        if job.poll() is None:
-            os.killpg(job.pid, signal.SIGKILL)
-            job.wait()
-
-    def has(self, *names):
-        return all((self.folder / name).exists() for name in names)
-
-    def read(self, name):
-        return (self.folder / name).read_text() if self.has(name) else ""
-
-    def write(self, name, text):
-        (self.folder / name).write_text(text)
-
-
 @pytest.fixture
 def machine(tmp_path):
-    with ExitStack() as stack:
-        yield Machine(tmp_path, stack)
+    with launch.Machine(tmp_path) as machine:
+        yield machine
 
 
 def test_two_nodes_prune_a_model(machine, trained, text):
@@ -138,7 +91,7 @@ def test_a_signal_gets_past_deepspeed_and_the_save_is_awaited(machine):
     assert json.loads(machine.read("words-1")) == AWKWARD
 
 
-def test_no_rank_outlives_a_killed_launcher(machine):
+def test_the_ranks_of_a_killed_launcher_save_and_end(machine):
     machine.write("dsprune.py", RANK)
     machine.install(deepspeed=DEEPSPEED)
     job = machine.start(LOCAL, "prune")
@@ -146,12 +99,8 @@ def test_no_rank_outlives_a_killed_launcher(machine):
     family = psutil.Process(job.pid).children(recursive=True)
     job.kill()
     job.wait()
-
-    def running(process):
-        with suppress(psutil.NoSuchProcess):
-            return process.status() != psutil.STATUS_ZOMBIE
-
-    wait_until(lambda: not any(map(running, family)), 10)
+    launch.wait_until_gone(family)
+    assert machine.has("saved-0")
 
 
 @pytest.fixture
@@ -185,6 +134,8 @@ def test_a_lost_node_stops_the_others(ssh):
         (None, "0", "does not exist"),
         ("# none\n", "0", "names no hosts"),
         ("one\n", "0", "NAME slots=GPUS"),
+        ("one slots=1 two slots=1\n", "0", "NAME slots=GPUS"),
+        pytest.param("\n" * 2**20 + "one slots=1\n", "0", "limit of 1 MiB", id="large"),
         ("one slots=1\none slots=1\n", "0", "one twice"),
         ("one slots=1\ntwo slots=1\n", "2", "from 0 to 1"),
         ("one slots=1\ntwo slots=1\n", "", "from 0 to 1"),
@@ -195,6 +146,17 @@ def test_bad_hostfiles_are_refused(ssh, hosts, rank, complaint):
         ssh.write("hosts", hosts)
     assert ssh.start(HOSTFILE, "hosts", "prune", NODE_RANK=rank).wait(20) == 1
     assert complaint in ssh.read("log")
+
+
+@pytest.mark.parametrize(("encoding", "newline"), [("utf-8-sig", "\r"), ("utf-8-sig", "\r\n"), ("utf-16", "\r\n")])
+@pytest.mark.parametrize("start", ["", "# my nodes\n"])
+def test_a_hostfile_as_editors_save_it_loses_no_host(machine, encoding, newline, start):
+    text = f"{start}one slots=2 # the first\n\n two\tslots=8 max_slots=8 \nthree slots=1"
+    (machine.folder / "hosts").write_text(text, encoding, newline=newline)
+    machine.install(deepspeed='cp "$2" given; echo "$7" >meeting')
+    assert machine.start(HOSTFILE, "hosts", "prune", NODE_RANK="2").wait(20) == 0
+    assert fetch_hostfile(machine.folder / "given") == {"one": 2, "two": 8, "three": 1}
+    assert machine.read("meeting") == "one\n"
 
 
 class Job:

@@ -5,6 +5,7 @@ import os
 import random
 import resource
 import signal
+import sys
 import time
 
 import pytest
@@ -12,7 +13,9 @@ import torch
 from safetensors.torch import load_file
 
 import dsprune
+from dsprune.__main__ import program
 from dsprune.cli import main
+from dsprune.cocurve import curvature
 from dsprune.data import Mixture, storage
 from dsprune.distill import loss, trainer
 from dsprune.distill.checkpoint import Checkpoint
@@ -98,6 +101,50 @@ def test_slurms_warning_saves_and_another_layout_carries_on(command, undisturbed
     assert f"Stopped and saved at step {max(steps(run))}." in job.log.read_text()
     main(command(run, "--checkpoint-every", "1h"))
     assert_same_models(run, undisturbed, atol=5e-5)
+
+
+def as_a_process(words, owner=None, name=None, number=None):
+    """Rank 0 gets the signal when it first calls that function."""
+    if owner and os.environ["RANK"] == "0":
+        owner = {"training": Trainer, "CoCurve": curvature}[owner]
+        function = getattr(owner, name)
+        setattr(owner, name, lambda *arguments: signal.raise_signal(number) or function(*arguments))
+    sys.argv = ["dsprune", *words]
+    program()
+
+
+def after_a_hangup(words):
+    signal.signal(signal.SIGHUP, signal.SIG_DFL)  # the tests may run under nohup
+    as_a_process(words, "training", "step", signal.SIGHUP)
+
+
+def with_nobody_reading(words):
+    reader, writer = os.pipe()
+    for descriptor in 1, 2:
+        os.dup2(writer, descriptor)
+    os.close(reader)
+    step = Trainer.step
+    Trainer.step = lambda *arguments: print("as a library might", flush=True) or step(*arguments)
+    as_a_process(words)
+
+
+def test_a_hangup_saves_and_a_closed_log_does_not_stop_the_run(trained, text, tmp_path):
+    words = f"prune {trained} --method digs --sparsity 0.3 --tokens {20 * 64} --data {text} --out {tmp_path}/run"
+    words += " --own-text 0 --seq-len 32 --batch-tokens 64 --set train.validation_tokens=256 runtime.report=false"
+    with Ranks(1, tmp_path / "log", after_a_hangup, words.split()) as job:
+        assert job.statuses() == [75]
+    ranks.run(1, tmp_path / "log", with_nobody_reading, words.split())
+    assert json.loads((tmp_path / "run/summary.json").read_text())["resumed_from_step"] == 1
+
+
+def test_a_signal_in_cocurve_ends_all_ranks_and_clears_the_spill(command, tmp_path):
+    run = tmp_path / "run"
+    with Ranks(2, tmp_path / "log", as_a_process, command(run), "CoCurve", "_sums", signal.SIGTERM) as job:
+        assert job.statuses() == [128 + signal.SIGTERM, 75]
+    assert "Stopped by SIGTERM" in job.log.read_text()
+    assert "Traceback" not in job.log.read_text()
+    assert (run / "data").exists()
+    assert not any(run.glob("cocurve/*"))
 
 
 @pytest.mark.parametrize("fate", [signal.SIGKILL, signal.SIGSTOP])

@@ -8,6 +8,7 @@ from torch import Tensor
 
 from dsprune.cocurve.backward import walk_back
 from dsprune.cocurve.calibration import Calibration
+from dsprune.cocurve.costs import UNWATCHED_PASS, Pass
 from dsprune.cocurve.published.groups import Groups
 from dsprune.cocurve.streaming import StreamedModel
 
@@ -17,13 +18,15 @@ _POSITIONS_AT_ONCE = 64
 
 @torch.no_grad()
 def by_ablation(
-    model: StreamedModel, groups: Groups, calibration: Calibration, strength: float = 1.0
+    model: StreamedModel, groups: Groups, calibration: Calibration, tasks: Pass = UNWATCHED_PASS, strength: float = 1.0
 ) -> Iterator[Tensor]:
     """Each group's removal is replayed from its own sublayer on. A `strength` below 1 only weakens the group."""
+    tasks = tasks.part(1 / len(calibration.parts))
+    runs = [1 + int((groups.layers <= layer).sum()) for layer in range(len(groups.layer_costs))]
     for part in calibration.parts:
         (dense,), (context,) = model.enter([part])
         ablated: list[Tensor] = []
-        for sublayer in model.sublayers():
+        for sublayer in model.sublayers(tasks.forward, runs=runs):
             for number, hidden in enumerate(ablated):
                 ablated[number] = sublayer(hidden, context)
             features = sublayer.features(dense, context)
@@ -35,7 +38,7 @@ def by_ablation(
         for number, hidden in enumerate(ablated):
             ablated[number] = model.head(hidden, part).hidden
         head = model.head(dense, part)
-        for first in range(0, len(head.hidden), _POSITIONS_AT_ONCE):
+        for first in tasks.head.over(range(0, len(head.hidden), _POSITIONS_AT_ONCE)):
             positions = slice(first, first + _POSITIONS_AT_ONCE)
             hidden = head.hidden[positions]
             likeliest = (hidden @ head.weight.T).topk(min(TOP_TOKENS, len(head.weight))).indices
@@ -47,10 +50,12 @@ def by_ablation(
             yield (p.sqrt() * (delta - (p * delta).sum(-1, keepdim=True))).transpose(0, 1).flatten(1) / strength
 
 
-def by_backward(model: StreamedModel, groups: Groups, calibration: Calibration, spill: Path) -> Iterator[Tensor]:
+def by_backward(
+    model: StreamedModel, groups: Groups, calibration: Calibration, spill: Path, tasks: Pass = UNWATCHED_PASS
+) -> Iterator[Tensor]:
     """A column for each position, from one pass however many groups there are."""
     rows: list[Tensor] = []
-    for sublayer, traces in walk_back(model, calibration, spill):
+    for sublayer, traces in walk_back(model, calibration, spill, tasks):
         grads = torch.cat([trace.mask_grads(width=1) for trace in traces])
         rows[:0] = (grads[:, group.columns].sum(1) for group in groups.within(sublayer))
     yield torch.stack(rows)

@@ -1,19 +1,20 @@
 """The published protocol from end to end: one Fisher matrix, then a mask for each sparsity that is kept."""
 
 from collections.abc import Iterator
+from dataclasses import replace
 
 import torch
 from torch import Tensor
-from tqdm import tqdm
 
-from dsprune.cocurve.published.features import by_ablation, by_backward
+from dsprune.cocurve.costs import Costs, Pass
+from dsprune.cocurve.published.features import TOP_TOKENS, by_ablation, by_backward
 from dsprune.cocurve.published.groups import Groups
 from dsprune.cocurve.published.repair import repair
 from dsprune.cocurve.published.solver import solve
 from dsprune.cocurve.scoring import Judge
 from dsprune.cocurve.stage import Stage
 from dsprune.config import Settings
-from dsprune.console import say
+from dsprune.console import UNWATCHED, Meter, Task, say
 from dsprune.distill.checkpoint import StudentState
 from dsprune.errors import UserError
 from dsprune.models.architecture import Architecture
@@ -49,28 +50,40 @@ def prune_as_published(stage: Stage) -> StudentState:
     groups = _groups(settings, stage.dense.architecture)
     measured, chosen_on, repaired_on = planned_rows(settings, stage.text.tokens_in(1))
     done = stage.finished_rounds()
-    for number, sparsity in list(enumerate(stops, 1))[max(done - 1, 0) :]:
-        if number > done:
-            mask = _choose(stage, groups, fisher_matrix(stage, groups, measured), sparsity, chosen_on)
-            _write(stage, number, mask, repaired_on)
-        student = stage.adopt_round(number, sparsity)
+    student = stage.adopt_round(done, stops[done - 1]) if done else StudentState.fresh(stage.dense)
+    if not (left := dict(list(enumerate(stops, 1))[done:])):
+        return student
+    with Meter("CoCurve") as meter:
+        costs = Costs(meter, stage.dense.architecture)
+        choosing, repairing = (len(rows) * settings.seq_len * len(left) for rows in (chosen_on, repaired_on))
+        choices = costs.scoring(choosing * (1 + len(INTERACTIONS)), "choosing").part(1 / len(left))
+        repairs = costs.refit(repairing, descending=False, label="repair") if repairing else UNWATCHED
+        fisher = fisher_matrix(stage, groups, measured, costs)
+        for number, sparsity in left.items():
+            mask = _choose(stage, groups, fisher, sparsity, chosen_on, choices)
+            _write(stage, number, mask, repaired_on, repairs.part(1 / len(left)))
+            student = stage.adopt_round(number, sparsity)
     return student
 
 
-def fisher_matrix(stage: Stage, groups: Groups, rows: range) -> Tensor:
+def fisher_matrix(stage: Stage, groups: Groups, rows: range, costs: Costs) -> Tensor:
     """Summed a wave of rows at a time, and saved after each. No features outlast their wave."""
     world, route, saved = stage.world, stage.settings.published.route, stage.curvature("published")
     empty = {"sum": torch.zeros(len(groups.all), len(groups.all), dtype=torch.float64), "counts": torch.tensor([0, 0])}
     state, model = saved.read() or empty, stage.streamed(stage.dense)
     size = world.size * max(1, _WAVE_TOKENS[route] // stage.settings.seq_len)
     waves = [rows[first : first + size] for first in range(int(state["counts"][0]), len(rows), size)]
-    for wave in tqdm(waves, desc=f"curvature by {route}", unit="wave", disable=not (world.is_main and waves)):
+    planned = [
+        _plan_wave(replace(costs, title=f"wave {number}/{len(waves)}, "), stage.settings, groups, len(wave))
+        for number, wave in enumerate(waves, 1)
+    ]
+    for wave, tasks in zip(waves, planned, strict=True):
         if route == "ablation":
             calibration = stage.calibration(wave, batch_rows=size)
-            features = by_ablation(model, groups, calibration)
+            features = by_ablation(model, groups, calibration, tasks)
         else:
             calibration = stage.calibration(wave)
-            features = by_backward(model, groups, calibration, stage.spill)
+            features = by_backward(model, groups, calibration, stage.spill, tasks)
         total = torch.zeros_like(state["sum"], device=world.device)
         for columns in features:
             total += columns @ columns.T
@@ -81,6 +94,13 @@ def fisher_matrix(stage: Stage, groups: Groups, rows: range) -> Tensor:
         state["counts"] += torch.tensor([len(wave), calibration.scored_tokens])
         saved.write(state)
     return state["sum"] / state["counts"][1]
+
+
+def _plan_wave(costs: Costs, settings: Settings, groups: Groups, rows: int) -> Pass:
+    tokens = rows * settings.seq_len
+    if settings.published.route == "ablation":
+        return costs.replays(tokens, len(groups.all), "ablation", logits=min(TOP_TOKENS / costs.dense.vocabulary, 1))
+    return costs.walk(tokens, eliminating=False)
 
 
 def _groups(settings: Settings, architecture: Architecture) -> Groups:
@@ -100,20 +120,24 @@ def _remove(settings: Settings, groups: Groups, fisher: Tensor, interaction: flo
     return groups.mask(removed)
 
 
-def _choose(stage: Stage, groups: Groups, fisher: Tensor, sparsity: float, rows: range) -> Tensor:
+def _choose(stage: Stage, groups: Groups, fisher: Tensor, sparsity: float, rows: range, tasks: Pass) -> Tensor:
     """The mask whose interaction strength gives the least KL on calibration rows that the matrix has not seen."""
     settings = stage.settings
     if settings.published.interaction is not None:
         return _remove(settings, groups, fisher, settings.published.interaction, sparsity)
     masks = {strength: _remove(settings, groups, fisher, strength, sparsity) for strength in INTERACTIONS}
-    judge = Judge(stage.streamed(stage.dense), [stage.calibration(rows)])
-    kl = {strength: judge(stage.streamed(slice_model(stage.dense, mask)))[0].kl for strength, mask in masks.items()}
+    one = tasks.part(1 / (1 + len(masks)))
+    one.head.skip()  # the teacher is compared with nothing
+    judge = Judge(stage.streamed(stage.dense), [stage.calibration(rows)], one.forward)
+    kl = {
+        strength: judge(stage.streamed(slice_model(stage.dense, mask)), one)[0].kl for strength, mask in masks.items()
+    }
     best = min(kl, key=kl.__getitem__)
     say(f"KL by interaction strength: {', '.join(f'{each:g}: {kl[each]:.3f}' for each in kl)}. Taking {best:g}.")
     return masks[best]
 
 
-def _write(stage: Stage, number: int, mask: Tensor, rows: range) -> None:
+def _write(stage: Stage, number: int, mask: Tensor, rows: range, task: Task) -> None:
     sliced, how = slice_model(stage.dense, mask), stage.settings.published.repair
     blocks = (
         (name, sliced.weights[name]) for name in sliced.weights if name.startswith(sliced.architecture.family.layers)
@@ -122,5 +146,7 @@ def _write(stage: Stage, number: int, mask: Tensor, rows: range) -> None:
     def ids() -> Iterator[tuple[str, Tensor]]:  # read after the repair, which may change the mask
         yield "ids", mask.nonzero().flatten()
 
-    repaired = how != "none" and repair(stage.streamed(stage.dense), mask, stage.calibration(rows), how == "refine")
+    repaired = how != "none" and repair(
+        stage.streamed(stage.dense), mask, stage.calibration(rows), how == "refine", task
+    )
     stage.write_round(number, sliced, repaired or blocks, ids())

@@ -8,6 +8,7 @@ from torch import Tensor
 from dsprune.cocurve.calibration import Calibration
 from dsprune.cocurve.least_squares import elimination_order, ridge
 from dsprune.cocurve.streaming import StreamedModel
+from dsprune.console import Task
 from dsprune.models.families import Space
 from dsprune.models.weights import Tensors
 from dsprune.units.layout import Units
@@ -17,11 +18,13 @@ DAMPING = 0.01
 
 
 @torch.no_grad()
-def repair(dense: StreamedModel, mask: Tensor, calibration: Calibration, refine: bool) -> Iterator[tuple[str, Tensor]]:
+def repair(
+    dense: StreamedModel, mask: Tensor, calibration: Calibration, refine: bool, task: Task
+) -> Iterator[tuple[str, Tensor]]:
     """The sliced tensors of the blocks. With `refine`, each FFN's channels are chosen afresh, and `mask` follows."""
     units = Units(dense.source.architecture)
     hidden, contexts = dense.enter(calibration.parts)
-    for sublayer in dense.sublayers():
+    for sublayer in dense.sublayers(task):
         kept = units.spread(mask)[sublayer.layer][sublayer.space]
         gram = torch.zeros(len(kept), len(kept), device=hidden[0].device)
         for index, (context, real) in enumerate(zip(contexts, calibration.real, strict=True)):
