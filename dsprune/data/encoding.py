@@ -59,11 +59,11 @@ class TextEncoder:
     def plain(self, document: Text | Tokens) -> Tokens:
         if isinstance(document, Text):
             if len(document.text) <= WINDOW:
-                parts = [np.array(self.ids(document.text), self.dtype)]
+                ids = np.array(self.ids(document.text), self.dtype)
             else:
-                parts = [window.ids.astype(self.dtype) for window in windows(self.backend, document.text)]
-            before = self.missing_bos(parts[0][:1].tolist()) if document.opens else []
-            tokens = Tokens(np.concatenate([np.array(before, self.dtype), *parts]))
+                ids = np.concatenate([part.ids.astype(self.dtype) for part in windows(self.backend, document.text)])
+            before = self.missing_bos(ids[:1].tolist()) if document.opens else []
+            tokens = Tokens(np.concatenate([np.array(before, self.dtype), ids]) if before else ids)
             return self.ended(tokens) if document.closes else tokens
         self.check_range(document)
         tokens = Tokens(document.ids.astype(self.dtype), document.mask)
@@ -79,9 +79,9 @@ class TextEncoder:
 
     def ended(self, tokens: Tokens) -> Tokens:
         """Text with the end-of-text token last. A conversation ends as its template has it."""
-        if tokens.mask is not None or self.end_of_text in tokens.ids[-1:]:
+        if tokens.mask is not None or tokens.ids[-1:].tolist() == [self.end_of_text]:
             return tokens
-        return Tokens(np.append(tokens.ids, self.dtype.type(self.end_of_text)))
+        return Tokens(np.concatenate([tokens.ids, np.array([self.end_of_text], self.dtype)]))
 
 
 class Encoder(TextEncoder):

@@ -50,6 +50,7 @@ CHAT_SIDE_FIELDS = (
     *(*SYSTEM_FIELDS, *TOOL_FIELDS, *VERDICT_FIELDS, *CHOICE_FIELDS),
 )
 NEVER_MISSED = frozenset((*IMAGE_FIELDS, *REJECTED_FIELDS, *TOOL_FIELDS))
+ALWAYS_MISSED = frozenset((*QUESTION_FIELDS, *CONTEXT_FIELDS, *ANSWER_FIELDS))  # however short their text
 CAPTION_PROMPT = "Describe this image."
 GLAIVE_SYSTEM = "SYSTEM: "
 FIELDS_LOOKED_AT, VALUES_LOOKED_AT = 64, 8  # for text that is not used
@@ -285,9 +286,8 @@ def with_unused(document: Document, used: list[str], record: Record) -> Document
     for name, value in islice(record.items(), FIELDS_LOOKED_AT):
         if name in used or name in NEVER_MISSED or not isinstance(value, str | list | dict):
             continue
-        known = name in QUESTION_FIELDS or name in ANSWER_FIELDS or name in CONTEXT_FIELDS
-        for text in islice(leaves(value), VALUES_LOOKED_AT):
-            if isinstance(text, str) and (is_prose(text) or (known and text is value)):
+        for text in [value] if isinstance(value, str) else islice(leaves(value), VALUES_LOOKED_AT):
+            if isinstance(text, str) and (is_prose(text) or (text is value and name in ALWAYS_MISSED)):
                 if whole is None:
                     whole = document.text if isinstance(document, Text) else "".join(map(text_of, document.messages))
                 is_respelt = name != spelling(name) and spelling(name) in record
