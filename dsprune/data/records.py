@@ -183,7 +183,7 @@ def exchange(record: Record, answer: str, where: str, beside: Beside) -> tuple[D
     used = [name for name in (question, answer) if name]
     if answer in CHOSEN_FIELDS and isinstance(record[answer], str):
         whole = "".join(record[name] for name in used if isinstance(record[name], str))
-        if spoken := transcript(whole):
+        if (spoken := transcript(whole)) and spoken[-1]["role"].lower() == "assistant":
             return replace(conversation(messages_of(spoken, where), record, where, beside), plain=whole.strip()), used
         if record.keys().isdisjoint(QUESTION_FIELDS) and not is_message_list(structured(whole)):
             return Text(whole, where=where), used

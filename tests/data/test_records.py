@@ -63,6 +63,10 @@ def test_a_completion_that_brings_its_own_space_continues_the_prompt():
     assert shown([{"prompt": "The sky is", "completion": " blue."}], None)[0] == ["The sky is blue.</s>"]
 
 
+def test_a_prompt_that_only_begins_like_a_transcript_keeps_its_answer():
+    assert shown([{"prompt": "Human: a?", "chosen": "b"}])[0] == [f"{U}Human: a?{E}{A}⟦b{E}⟧"]
+
+
 def test_system_prompts_histories_and_contexts():
     records = [
         {"system": "Be kind.", "history": [["Hi", "Hello"]], "instruction": "Add.", "input": "1 2", "output": "3"},
