@@ -89,7 +89,7 @@ def _framed(tokenizer: Tokenizer, config: dict[str, Any]) -> Tokenizer:
 
     def token(role: str, by_default: bool) -> list[str]:
         given = config.get(f"{role}_token")
-        text = given["content"] if isinstance(given, dict) else given
+        text: str = given["content"] if isinstance(given, dict) else given or ""
         is_known = text and tokenizer.token_to_id(text) is not None
         return [text] if is_known and config.get(f"add_{role}_token", by_default) else []
 
