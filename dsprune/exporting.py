@@ -39,8 +39,8 @@ def export_model(
     origin = open_origin(str(source), str(like) if like else None, sparsity, verify=check)
     if mask:
         origin = _masked(origin, Path(mask), source)
-    model = origin.model.stored_as(getattr(torch, dtype)) if dtype else origin.model
-    with files.exclusive(out):
+    with files.exclusive(out), origin.as_scored() as model:
+        model = model.stored_as(getattr(torch, dtype)) if dtype else model
         _check_out(out, format)  # another may have finished meanwhile
         written = WRITERS[format](Order(model, origin.history, out, check, pad, tp, inexact))
     return {
@@ -90,4 +90,6 @@ def _masked(origin: Origin, path: Path, source: str | Path) -> Origin:
     notes = [f"A layer's KV groups must be equally large, so {cut.silenced_heads} of the removed heads stay, silenced."]
     name = str(Path(source).resolve() if Path(source).exists() else source)
     figures = sizes(dense, model.architecture, dense.vision_ffn != model.architecture.vision_ffn)
-    return Origin(model, History.of(name, "mask", figures), origin.notes + notes * bool(cut.silenced_heads))
+    return Origin(
+        model, History.of(name, "mask", figures), origin.notes + notes * bool(cut.silenced_heads), origin.imaging
+    )

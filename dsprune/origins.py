@@ -1,10 +1,14 @@
 """Whatever `export` is given, as a model: a run, a checkpoint, a model, or another trainer's checkpoint."""
 
-from collections.abc import Iterable
+import tempfile
+from collections.abc import Iterable, Iterator
+from contextlib import contextmanager
+from dataclasses import replace
 from pathlib import Path
 from typing import NamedTuple
 
 from dsprune.config import parse_settings
+from dsprune.data import Imaging
 from dsprune.digs.cutting import cut
 from dsprune.distill.checkpoint import Checkpoint, first_fault
 from dsprune.errors import UserError
@@ -26,6 +30,18 @@ class Origin(NamedTuple):
     model: ModelSource
     history: History | None
     notes: list[str]
+    imaging: Imaging | None = None  # how a checkpoint's run showed it images
+
+    @contextmanager
+    def as_scored(self) -> Iterator[ModelSource]:
+        """The model, with a processor that keeps to its run's cap on pixels."""
+        if not self.imaging:
+            yield self.model
+            return
+        with tempfile.TemporaryDirectory() as folder:
+            self.model.write_description(Path(folder))
+            self.imaging.limit_processor(Path(folder))
+            yield replace(self.model, folder=Path(folder))
 
 
 def open_origin(name: str, like: str | None, sparsity: float | None, verify: bool) -> Origin:
@@ -54,8 +70,10 @@ def _from_newest(run: RunFolder, sparsity: float | None, verify: bool) -> Origin
     notes: list[str] = []
     for folder in sorted(run.checkpoints.glob("step-*"), reverse=True):
         if not (damage := _damage(folder, verify)):
-            model, history, more = _from_checkpoint(folder, sparsity)
-            return Origin(model, history, [*notes, f"The run has not finished, so this is {folder.name}.", *more])
+            origin = _from_checkpoint(folder, sparsity)
+            return origin._replace(
+                notes=[*notes, f"The run has not finished, so this is {folder.name}.", *origin.notes]
+            )
         notes.append(f"{folder.name} is damaged ({damage}).")
     raise UserError(f"The run in {run.path} has no model and no intact checkpoint yet. {' '.join(notes)}".strip())
 
@@ -79,7 +97,9 @@ def _from_checkpoint(folder: Path, sparsity: float | None) -> Origin:
     elif sparsity:
         raise UserError(f"--sparsity is for a checkpoint that has gates, and {folder} has none.")
     figures = sizes(dense, model.architecture, goal.vision) | {"tokens": progress["tokens"]}
-    return Origin(model, History.of(settings.model, settings.method, figures), notes)
+    images = settings.images
+    imaging = None if images.text_only else Imaging.of(folder, images.max_pixels, images.most_bad)
+    return Origin(model, History.of(settings.model, settings.method, figures), notes, imaging)
 
 
 def _damage(folder: Path, verify: bool) -> str | None:

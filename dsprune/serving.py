@@ -108,7 +108,10 @@ def _likely(goal: Goal) -> Architecture:
 def _step(size: int, settings: Settings, ranks: int) -> int:
     """Whole blocks of every runtime. A matrix with only a few just stays as easy to quantize as it was."""
     block = math.lcm(*(_BLOCKS[runtime] * (ranks if runtime == "vllm" else 1) for runtime in settings.runtimes))
-    return block if size >= _FEWEST_STEPS * block else math.gcd(block, size)
+    if size >= _FEWEST_STEPS * block:
+        return block
+    shared = math.gcd(block, size)
+    return shared if shared < size else size // math.gcd(size, _FEWEST_STEPS)  # or it could lose only all or nothing
 
 
 def _does_not_split(settings: Settings) -> UserError:

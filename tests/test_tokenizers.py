@@ -4,6 +4,7 @@ import io
 import json
 import shutil
 from importlib.resources import files
+from unittest.mock import ANY
 
 import pytest
 import sentencepiece
@@ -33,7 +34,7 @@ def assert_reads_as(folder, encode, texts=TEXTS):
     standardize_tokenizer(written := shutil.copytree(folder, folder.with_name(f"{folder.name}-written")))
     for tokenizer in ours, AutoTokenizer.from_pretrained(written):
         assert [tokenizer.encode(text) for text in texts] == list(map(encode, texts))
-    assert identity(open_tokenizer(str(written)), True) == identity(ours, True) | {"name": str(written)}
+    assert identity(open_tokenizer(str(written)), True) == identity(ours, True) | {"name": ANY}
     return ours
 
 

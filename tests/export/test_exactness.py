@@ -1,5 +1,6 @@
 """An export whose answers could differ from the model's is refused, unless that is accepted."""
 
+import json
 import stat
 
 import pytest
@@ -9,7 +10,7 @@ from transformers import LlamaTokenizer
 import dsprune
 from dsprune.errors import UserError
 from dsprune.export import gguf, vllm
-from tests import tiny
+from tests import tiny, tiny_vision
 from tests.export.gguf_models import byte_level, opened, pieces, saved
 from tests.export.test_gguf import longrope
 
@@ -66,6 +67,17 @@ def test_vllm_needs_the_images_mean_to_be_stated(tmp_path):
     assert "does not normalize images" in vllm.differences(model, per_layer=False)[0]
     settings.write_text('{"image_mean": [0, 0, 0], "image_std": [1, 1, 1]}')
     assert vllm.differences(model, per_layer=False) == []
+
+
+def test_a_checkpoint_is_exported_with_the_one_tile_that_it_was_scored_on(tmp_path):
+    dense, data = saved(tmp_path / "dense", "idefics3"), tiny_vision.conversations(tmp_path, 60)
+    job = {"method": "digs", "sparsity": 0.3, "tokens": 2600, "batch_tokens": 160, "seq_len": 160, "own_text": 0}
+    dsprune.prune(dense, data=data, out=tmp_path / "run", dtype="float32", **job)
+    dsprune.export_model(max(tmp_path.glob("run/checkpoints/step-*")), tmp_path / "out", check=False)
+    source, exported = (
+        json.loads((each / "preprocessor_config.json").read_text()) for each in (dense, tmp_path / "out")
+    )
+    assert (source["do_image_splitting"], exported["do_image_splitting"]) == (True, False)
 
 
 @pytest.mark.parametrize("format", ["megatron", "gguf"])

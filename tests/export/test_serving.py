@@ -37,6 +37,14 @@ def test_every_layer_splits_and_quantizes_however_little_it_is_worth(runtimes, r
         assert 0 in (layer.kv_heads % ranks, ranks % layer.kv_heads)
 
 
+@pytest.mark.parametrize(("width", "runtimes"), [(128, "gguf"), (256, "gguf"), (128, "vllm")])
+def test_an_ffn_of_one_block_can_still_lose_a_part(width, runtimes):
+    settings, goal = settled(Architecture(tiny.model(intermediate_size=width).config), sparsity=0.4, runtimes=runtimes)
+    units = goal.units(goal.origin)
+    assert settings.align == width // 4
+    assert units.sparsity(select(units, units.cost + 1, goal)).item() == pytest.approx(0.4, abs=0.02)
+
+
 def test_a_family_that_llama_cpp_holds_in_one_shape_is_pruned_to_one():
     assert settled(large("gemma"), sparsity=0.5, runtimes="gguf")[0].shape == "uniform"
     assert settled(large("gemma"), sparsity=0.5, runtimes="vllm")[0].shape == "per-layer"
