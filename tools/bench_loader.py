@@ -91,7 +91,7 @@ def seconds_to_first_batch(scratch: Path, kind: str, row: int) -> float:
     started = time.perf_counter()
     if not row:
         data.check_sources(sources)
-    data.prepare(sources, tokenizer, scratch / f"run-{kind}", field=None, tokens=10**11)
+    data.prepare(sources, tokenizer, scratch / f"run-{kind}", field=None, tokens=10**11, begun=row > 0)
     mixture = opened(scratch, 2048, kind)
     mixture.held_out(2**16)
     mixture.read(range(row, row + FIRST_BATCH_TOKENS // 2048))

@@ -114,6 +114,8 @@ class Corpus:
                 shards = _of([packed], wanted)
                 key = fingerprint(shards)  # two sources may be shards of one folder, with one held-out part
                 chosen[key] = shards, chosen.get(key, ([], Fraction()))[1] + share * size / sum(sizes)
+        if not chosen:
+            self.check_size()
         streams = [self._by_size(shards, seq_len, 0, CACHE_BYTES // len(chosen)) for shards, _ in chosen.values()]
         return first_rows(streams, [weight for _, weight in chosen.values()], max(1, max_tokens // seq_len))
 

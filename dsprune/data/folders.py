@@ -15,6 +15,7 @@ ABOUT_THE_DATA = {"readme", "license", "dataset_info", "dataset_infos", "dataset
 OUR_RECORDS = {"run.json", "corpus.json", "budget.json", "teacher-cache.json", "megatron.json"}
 OUR_OPENING = re.compile(rb'\{\s*"(dsprune_run|format_version|version)": \d+,')
 MODEL_CONFIGS = {"config.json", "adapter_config.json"}
+MOST_TOKENS_A_BYTE = 4
 SNAPSHOT = re.compile(r"(.*\bdatasets--[^/]+)/snapshots/([^/]+)(/|$)")
 
 
@@ -112,8 +113,10 @@ def without_packed_copies(entries: list[File], notes: list[str]) -> list[File]:
     names, sizes = {file.name for file in raw}, {file.size for file in raw}
 
     def is_copy(folder: File) -> bool:
-        made_from = Packed(folder.location).made_from
-        return made_from is None or any(name in names or size in sizes for name, size in made_from)
+        packed = Packed(folder.location)
+        if packed.made_from is None:  # release 0.1.0 did not say, so only too few bytes can tell
+            return sum(shard.tokens for shard in packed.shards) <= MOST_TOKENS_A_BYTE * sum(file.size for file in raw)
+        return any(name in names or size in sizes for name, size in packed.made_from)
 
     copies = [entry for entry in entries if raw and entry.is_folder and is_copy(entry)]
     notes += [f"{copy.name} is taken for a copy of the files beside it, and was left out" for copy in copies]

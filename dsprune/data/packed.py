@@ -5,7 +5,7 @@ from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import fields
 from functools import partial
 from pathlib import Path
-from posixpath import basename, dirname, join, split
+from posixpath import basename
 from typing import Any
 
 from dsprune.data import storage
@@ -87,16 +87,17 @@ class Packed:
         self.lists_documents: bool = index.get("lists_documents", False)
         self.has_validation: bool = is_validation or index.get("has_validation", False)
         chosen = {f"{folder}/{name}" for name in names or ()}
-        if strangers := chosen - {shard.location for shard in self.listed}:
+        if chosen and (strangers := chosen - {shard.location for shard in self.listed}):
             raise UserError(f"{min(strangers)} lies in a packed folder whose index does not list it")
 
         def used(shards: Iterable[AnyShard]) -> list[AnyShard]:
             named = (it for it in shards if names is None or it.location in chosen or it.split != "train")
             return [shard for shard in named if shard.split != LEFT_OUT]
 
-        for each_shard in used(self.listed) if is_validation else ():
-            each_shard.split = "held-out"
         self.shards = used(self.listed)
+        if is_validation:
+            for shard in self.shards:
+                shard.split = "held-out"
         self.fingerprint = fingerprint(self.shards)
         if names is not None and not any(shard.split == "train" for shard in self.shards):
             raise UserError(f"{folder}: only held-out shards were named. Give the folder, or its train-*.tar")
@@ -156,9 +157,9 @@ def _found(shards: list[InPlaceShard], moved: Mapping[str, str]) -> list[InPlace
     """With their files where they are now. One file is looked for in each folder."""
     places: dict[str, str] = {}
     for shard in shards:
-        before, name = split(shard.location)
+        before, _, name = shard.location.rpartition("/")
         if shard.location not in moved and before not in places:
             fits = partial(storage.has_size, size=shard.bytes)
-            places[before] = dirname(storage.found_again(shard.location, shard.reading.folder, fits))
-        shard.location = moved.get(shard.location) or join(places[before], name)
+            places[before] = storage.found_again(shard.location, shard.reading.folder, fits).rpartition("/")[0]
+        shard.location = moved.get(shard.location) or f"{places[before]}/{name}"
     return shards

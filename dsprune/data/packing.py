@@ -3,6 +3,7 @@
 import json
 from collections.abc import Iterable, Iterator, Sequence
 from contextlib import ExitStack, closing, contextmanager
+from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
@@ -104,7 +105,7 @@ def write_packed(
         def encoded(documents: Iterator[Document], notes: list[str]) -> Iterator[Tokens]:
             for document in encoder.encode_all(documents, notes, workers):
                 progress.update(len(document.ids))
-                yield gallery.add(document) if document.images else document
+                yield gallery.add(document) if document.images else with_bos(document, encoder)
 
         validation = list(encoded(raw(found.validation, holdout.MAX_TOKENS, []), [])) if found.validation else []
         documents = encoded(raw(found.files, limit, notes, chat_tokens), notes)
@@ -143,6 +144,13 @@ def write_packed(
         images=images,
         skipped_images=len(encoder.tally.names),
     )
+
+
+def with_bos(document: Tokens, encoder: Encoder) -> Tokens:
+    """A conversation that came as token ids may lack it. Text gets it when it is cut into windows."""
+    if document.mask is None or not (bos := encoder.missing_bos(document.ids[:1].tolist())):
+        return document
+    return replace(document, ids=np.insert(document.ids, 0, bos), mask=np.insert(document.mask, 0, False))
 
 
 def with_holdout(documents: Iterable[Tokens], likeness: Likeness) -> Iterator[tuple[str, Known]]:

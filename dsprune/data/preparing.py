@@ -73,9 +73,9 @@ def prepare(
     recipe = digest([field, str(tokens), str(chat_tokens), scoring, list(map(str, shares)), words, repr(pictures)])
     if manifest and manifest.get("recipe") == recipe:
         with suppress(UserError):
-            kept = _keep(folder, manifest, recognition.unchanged(folder, manifest, groups, found), tokenizer, imaging)
+            _keep(folder, manifest, recognition.unchanged(folder, manifest, groups, found), tokenizer, imaging)
             # The images that records name have no stamps, so only packing them again can tell.
-            if not (kept.has_images and any(each.files for each in found)):
+            if not (any(each.files for each in found) and Corpus(folder).has_images):
                 return
     if manifest:
         files.remove(folder)
@@ -95,7 +95,7 @@ def prepare(
             for leftover in set(partial.iterdir()) - {partial / part["path"] for part in parts}:
                 files.remove(leftover)
             notes = [note for each in found for note in each.notes]
-            notes += [] if scoring else _cut_copies(partial, parts, encoder)
+            notes += _cut_copies(partial, parts, encoder) if len(parts) > 1 and not scoring else []
             content = {"tokens": tokens, "bos": encoder.bos, "recipe": recipe, "notes": notes, "sources": listed}
             write_versioned(partial / MANIFEST, VERSION, content)
         except UserError:
@@ -105,13 +105,12 @@ def prepare(
         remove_journal(index)
 
 
-def _keep(folder: Path, before: dict[str, Any], now: dict[str, Any], tokenizer: Any, imaging: Imaging | None) -> Corpus:
+def _keep(folder: Path, before: dict[str, Any], now: dict[str, Any], tokenizer: Any, imaging: Imaging | None) -> None:
     """Go on with what is prepared, and remember where its files are now."""
     for part in (part for source in now["sources"] for part in source["parts"]):
         _checked(opened(folder, part), tokenizer, imaging)
     if now != before:
         write_versioned(folder / MANIFEST, VERSION, now | {"version": VERSION})
-    return Corpus(folder)
 
 
 def _cut_copies(folder: Path, parts: list[dict[str, Any]], encoder: Encoder) -> list[str]:

@@ -87,7 +87,8 @@ def find(sources: Sequence[str], *, scoring: bool = False, may_be_missing: bool 
             if not may_be_missing:
                 raise
             found.missing.append(error)
-    copied = {tuple(file) for packed in found.folders() if not packed.in_place for file in packed.made_from or ()}
+    beside = found.folders() if files[TRAIN] else []
+    copied = {tuple(file) for packed in beside if not packed.in_place for file in packed.made_from or ()}
     found.files = [file for file in files[TRAIN].values() if (file.name, file.size) not in copied]
     found.validation = [file for name, file in files[VALIDATION].items() if name not in files[TRAIN]]
     if left := len(files[TRAIN]) - len(found.files):

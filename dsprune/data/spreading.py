@@ -81,7 +81,7 @@ class Spreader:
         with named_errors(file.location):
             if tokens == math.inf or (is_plain and file.size <= CHARACTERS_PER_TOKEN * tokens):
                 yield from read_file(file, self.field)
-            elif file.size <= SMALL_BYTES:
+            elif file.size <= max(SMALL_BYTES, CHARACTERS_PER_TOKEN * tokens * (1 + is_plain)):  # it may all fit
                 yield from self.by_reading(file, tokens)
             elif kind == "parquet":
                 yield from self.by_row_groups(file, tokens)
@@ -131,7 +131,9 @@ class Spreader:
             return self.by_rows(file, table.batches(group), starts[group], table.group_rows[group], tokens)
 
         groups = ((tokens * rows / starts[-1], partial(take, at)) for at, rows in enumerate(table.group_rows) if rows)
-        return self.spread(groups, self.limit / places)
+        for number, document in enumerate(self.spread(groups, self.limit / places)):
+            is_first = not (number or isinstance(document, Tokens))  # which says what columns are left unread
+            yield replace(document, unused=getattr(next(table.documents()), "unused", ())) if is_first else document
 
     def by_rows(
         self, file: File, batches: Iterable[pa.RecordBatch], before: int, rows: int, tokens: float
@@ -189,10 +191,12 @@ def has_lines(file: File) -> bool:
     if kind not in ("text", "jsonl", "json"):
         return False
     head = storage.read_range(file.location, 0, min(file.size, SMALL_BYTES // 16)).removeprefix(b"\xef\xbb\xbf")
-    first = LINE_END.split(head.lstrip(), 1)[0].rstrip()
+    first, *others = LINE_END.split(head.lstrip(), 1)
     if head.startswith((b"\xff\xfe", b"\xfe\xff")):
         return False
-    return kind == "text" or (first.startswith(b"{") and (kind == "jsonl" or first.endswith(b"}")))
+    return kind == "text" or (
+        first.startswith(b"{") and (kind == "jsonl" or bool(others and first.rstrip().endswith(b"}")))
+    )
 
 
 def line_start(file: File, place: int, latest: int) -> int:

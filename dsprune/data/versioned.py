@@ -1,6 +1,7 @@
 """The JSON files that describe prepared data."""
 
 import hashlib
+import json
 from pathlib import Path
 from typing import Any
 
@@ -17,7 +18,7 @@ def digest(value: Any) -> str:
 
 def read_versioned(path: str, newest: int) -> dict[str, Any]:
     try:
-        content = orjson.loads(storage.read_whole(path))
+        content = json.loads(storage.read_whole(path))
         version = content["version"]
     except (ValueError, TypeError, KeyError) as error:
         raise UserError(f"{path} is cut off or damaged") from error
@@ -28,4 +29,4 @@ def read_versioned(path: str, newest: int) -> dict[str, Any]:
 
 def write_versioned(path: Path, version: int, content: dict[str, Any]) -> None:
     with atomic(path) as partial:
-        partial.write_bytes(orjson.dumps({"version": version} | content, option=orjson.OPT_INDENT_2))
+        partial.write_text(json.dumps({"version": version} | content, indent=1))  # orjson refuses some file names

@@ -158,6 +158,15 @@ def test_a_small_budget_downloads_little_of_a_huge_data_set(tmp_path, hub, monke
     assert sum(hub.served.values()) < sum(map(len, hub.sets["huge"].values())) / 5
 
 
+def test_offline_what_the_library_has_cached_is_read(tmp_path, hub, monkeypatch):
+    datasets.load_dataset("owner/configs", "en", revision=hub.commit)
+    for module in huggingface_hub.constants, datasets.config:
+        monkeypatch.setattr(module, "HF_HUB_OFFLINE", True)
+    assert everything(use("owner/configs:en:train", run=tmp_path / "run")) == sorted(TRAIN)
+    with pytest.raises(UserError, match="owner/absent: no such file or folder"):
+        check_sources(["owner/absent"])
+
+
 def test_a_mistyped_path_is_not_taken_for_a_name(tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
     monkeypatch.setitem(sys.modules, "datasets", None)

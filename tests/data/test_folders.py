@@ -1,3 +1,4 @@
+import os
 import shutil
 
 import pytest
@@ -95,6 +96,15 @@ def test_packed_copies_runs_and_models_in_the_data_folder_are_passed_over(tmp_pa
         (folder / "loop/back").symlink_to(folder)
     assert everything(use(folder / below, run=folder / "run")) == sorted(TRAIN)
     assert everything(use(folder / below, run=folder / "run", begun=True)) == sorted(TRAIN)
+
+
+def test_a_released_packed_folder_is_a_copy_only_beside_enough_data(tmp_path, released):
+    tokenizer = tiny.tokenizer(tiny.CHAT_TEMPLATE, adds_bos=True)
+    write(tmp_path / "in", {os.fsdecode(b"caf\xe9.txt"): b"A remark."})
+    shutil.move(released / "packed", tmp_path / "in")
+    assert use(tmp_path / "in", run=tmp_path / "a", tokenizer=tokenizer).has_conversations
+    shutil.move(released / "text.jsonl", tmp_path / "in")
+    assert not use(tmp_path / "in", run=tmp_path / "b", tokenizer=tokenizer).has_conversations
 
 
 def test_packed_data_beside_other_raw_files_is_used_and_its_own_are_read_once(tmp_path):

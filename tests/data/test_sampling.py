@@ -51,6 +51,13 @@ def test_a_file_sorted_by_topic_is_sampled_evenly(tmp_path, monkeypatch, form):
     assert (sum(fetched) < sum(file.size for file in files) / 3) == (form in SEEKABLE)
 
 
+def test_uneven_data_that_fits_is_read_whole(tmp_path):
+    lines, said = ["long " * 4000, *LINES[:1000]], []
+    files = find(write(tmp_path, {"a.parquet": parquet(100, text=lines)})).files
+    assert [each.text for each in selection.read_files(files, None, said, 30_000)] == lines
+    assert not said
+
+
 def test_a_run_and_inspect_see_the_same_even_sample_every_time(tmp_path, monkeypatch):
     prints = {corpus(tmp_path / name, FORMS["jsonl"](), tokens=1000).fingerprint for name in "ab"}
     assert len(prints) == 1

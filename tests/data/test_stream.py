@@ -14,6 +14,7 @@ from tests.data.helpers import (
     TEXT,
     corpus,
     in_every_layout,
+    jsonl,
     stored,
     stored_documents,
     stored_text,
@@ -98,6 +99,15 @@ def test_every_window_begins_with_one_bos_and_no_target_is_lost(tmp_path, form):
     for batch in rows, stream.read(range(10**6, 10**6 + 50)), data.held_out(16, 999), data.sample(16, 999), long:
         assert (batch.input_ids[:, 0] == tokenizer("a").input_ids[0]).all()
         assert (batch.input_ids[:, 1] != tokenizer.bos_token_id).all()
+
+
+def test_a_conversation_of_token_ids_begins_with_one_bos(tmp_path):
+    records = [{"input_ids": ids, "labels": [-100] * (len(ids) - 1) + ids[-1:]} for ids in ([5, 6], [0, 7, 8])]
+    rows = corpus(tmp_path, {"a.jsonl": jsonl(records)}, tiny.tokenizer(adds_bos=True)).sample(3, 99)
+    assert sorted(zip(rows.input_ids.tolist(), rows.labels[:, 1].tolist(), strict=True)) == [
+        ([0, 5, 6], 6),
+        ([0, 7, 8], 8),
+    ]
 
 
 @pytest.mark.parametrize(("cap", "least", "most"), [(10**6, 0.02, 0.03), (1000, 0.001, 0.006)])
