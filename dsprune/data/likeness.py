@@ -3,6 +3,7 @@
 import re
 import struct
 import unicodedata
+from functools import lru_cache
 from typing import Any
 
 import numpy as np
@@ -14,6 +15,7 @@ ROW = np.dtype([("likeness", "<u8"), ("start", "<u8"), ("size", "<u4")])
 ONE_ROW = struct.Struct("<QQI")
 MAX_DOCUMENT_TOKENS = 2**22  # text that goes on longer without an end is taken in pieces
 PART_OF_A_CHARACTER = "\ufffd"
+FRAGMENTS = re.compile(r"<(?:\d+><)*\d+>")  # tokens that are parts of characters, until they are decoded together
 NOT_A_LETTER = re.compile(r"[\W_]+")
 
 
@@ -31,16 +33,20 @@ class Likeness(dict[int, str]):
 
     def __init__(self, backend: Any) -> None:
         self.backend = backend
+        self.joined = lru_cache(2**16)(self._joined)
 
     def __missing__(self, token: int) -> str:
         piece = self.backend.decode([token])
-        self[token] = PART_OF_A_CHARACTER if PART_OF_A_CHARACTER in piece else letters(piece)
+        self[token] = f"<{token}>" if PART_OF_A_CHARACTER in piece else letters(piece)
         return self[token]
 
     def letters(self, ids: np.ndarray) -> str:
         """Special tokens have none."""
         text = "".join(map(self.__getitem__, ids.tolist()))
-        return letters(self.backend.decode(ids.tolist())) if PART_OF_A_CHARACTER in text else text
+        return FRAGMENTS.sub(lambda found: self.joined(found[0]), text)
+
+    def _joined(self, fragments: str) -> str:
+        return letters(self.backend.decode([int(token) for token in fragments[1:-1].split("><")]))
 
     def of(self, document: Tokens) -> int:
         content = self.letters(document.ids).encode() or document.ids.tobytes()

@@ -96,8 +96,8 @@ class Packed:
 
         self.shards = used(self.listed)
         if is_validation:
-            for shard in self.shards:
-                shard.split = "held-out"
+            for part in self.shards:
+                part.split = "held-out"
         self.fingerprint = fingerprint(self.shards)
         if names is not None and not any(shard.split == "train" for shard in self.shards):
             raise UserError(f"{folder}: only held-out shards were named. Give the folder, or its train-*.tar")

@@ -81,7 +81,7 @@ def prepare(
         files.remove(folder)
     with new_folder(folder, resumable=True) as partial:
         try:
-            listed = []
+            listed: list[dict[str, Any]] = []
             for number, (group, share, each, ready) in enumerate(zip(groups, shares, found, given, strict=True)):
                 limit = max(math.ceil(BUDGETS_READ * tokens * share), MIN_TOKENS_READ)
                 stamper = Stamper.suited_to(each.files + each.validation)
@@ -91,7 +91,7 @@ def prepare(
                     parts.append(_listed(Packed(str(own)), own.name, each))
                 listed.append({"name": " ".join(group), "given": group, "share": str(share), "parts": parts})
                 listed[-1] |= {"stamper": list(stamper), "files": stamps}
-            parts = [part for source in listed for part in source["parts"]]  # type: ignore[misc]
+            parts = [part for source in listed for part in source["parts"]]
             for leftover in set(partial.iterdir()) - {partial / part["path"] for part in parts}:
                 files.remove(leftover)
             notes = [note for each in found for note in each.notes]

@@ -13,7 +13,8 @@ from dsprune.data.sources import Sources, find
 from dsprune.data.stamps import Stamp, Stamper
 from dsprune.errors import UserError
 
-Manifest = Source = dict[str, Any]  # corpus.json, and one of its sources
+Manifest = dict[str, Any]  # corpus.json
+Source = dict[str, Any]  # one that it lists
 
 
 class Changed(UserError):

@@ -75,8 +75,8 @@ def find(sources: Sequence[str], *, scoring: bool = False, may_be_missing: bool 
             with blaming(f"cannot read {source}"):
                 for entry, split in (it for group in matches(source, found) for it in in_use(group, found, scoring)):
                     if entry.is_folder:
-                        found.packed[folder := storage.canonical(entry.location)] = None
-                        found.packed_validation.update([folder] * (split == VALIDATION))
+                        found.packed[whole := storage.canonical(entry.location)] = None
+                        found.packed_validation.update([whole] * (split == VALIDATION))
                     elif entry.name.endswith(".tar") and (folder := packed_folder(dirname(entry.location) or ".")):
                         if (names := found.packed.setdefault(folder, [])) is not None:
                             names.append(entry.name)

@@ -132,8 +132,10 @@ class Spreader:
 
         groups = ((tokens * rows / starts[-1], partial(take, at)) for at, rows in enumerate(table.group_rows) if rows)
         for number, document in enumerate(self.spread(groups, self.limit / places)):
-            is_first = not (number or isinstance(document, Tokens))  # which says what columns are left unread
-            yield replace(document, unused=getattr(next(table.documents()), "unused", ())) if is_first else document
+            # The file's first document says which columns are left unread.
+            if not (number or isinstance(document, Tokens) or isinstance(first := next(table.documents()), Tokens)):
+                document = replace(document, unused=first.unused)
+            yield document
 
     def by_rows(
         self, file: File, batches: Iterable[pa.RecordBatch], before: int, rows: int, tokens: float
