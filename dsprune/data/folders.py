@@ -116,7 +116,7 @@ def without_packed_copies(entries: list[File], notes: list[str]) -> list[File]:
         packed = Packed(folder.location)
         if packed.made_from is None:  # release 0.1.0 did not say, so only too few bytes can tell
             return sum(shard.tokens for shard in packed.shards) <= MOST_TOKENS_A_BYTE * sum(file.size for file in raw)
-        return any(name in names or size in sizes for name, size in packed.made_from)
+        return any(name in names or size in sizes for name, size, _ in packed.made_from)
 
     copies = [entry for entry in entries if raw and entry.is_folder and is_copy(entry)]
     notes += [f"{copy.name} is taken for a copy of the files beside it, and was left out" for copy in copies]

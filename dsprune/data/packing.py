@@ -24,6 +24,7 @@ from dsprune.data.packed import KINDS, Packed, identity, write_index
 from dsprune.data.selection import read_files
 from dsprune.data.shards import SAMPLE_TOKENS, Shard, ShardWriter
 from dsprune.data.sources import Sources, find_raw
+from dsprune.data.stamps import glimpse
 from dsprune.data.storage import File
 from dsprune.errors import UserError
 
@@ -138,7 +139,7 @@ def write_packed(
         shards,
         tokenizer=identity(tokenizer, encoder.used_template),
         documents={"-".join(group): one.documents for group, one in series.items()},
-        made_from=[(file.name, file.size) for file in found.files[:FILES_NAMED]],
+        made_from=[(file.name, file.size, glimpse(file)) for file in found.files[:FILES_NAMED]],
         has_validation=bool(found.validation),
         notes=notes,
         images=images,

@@ -14,6 +14,7 @@ from dsprune.data.background import each
 from dsprune.data.formats import KNOWN, format_of
 from dsprune.data.packed import Packed, is_packed
 from dsprune.data.splits import OTHER, TEST, TRAIN, VALIDATION, splits_of
+from dsprune.data.stamps import glimpse
 from dsprune.data.storage import File, Missing
 from dsprune.errors import UserError, blaming
 
@@ -88,8 +89,9 @@ def find(sources: Sequence[str], *, scoring: bool = False, may_be_missing: bool 
                 raise
             found.missing.append(error)
     beside = found.folders() if files[TRAIN] else []
-    copied = {tuple(file) for packed in beside if not packed.in_place for file in packed.made_from or ()}
-    found.files = [file for file in files[TRAIN].values() if (file.name, file.size) not in copied]
+    copied = {(size, seen) for packed in beside for _, size, seen in packed.made_from or () if seen}
+    sizes = {size for size, _ in copied}
+    found.files = [it for it in files[TRAIN].values() if it.size not in sizes or (it.size, glimpse(it)) not in copied]
     found.validation = [file for name, file in files[VALIDATION].items() if name not in files[TRAIN]]
     if left := len(files[TRAIN]) - len(found.files):
         found.notes.append(f"files that are also given packed are read from there: {left:,}")

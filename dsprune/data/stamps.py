@@ -72,3 +72,8 @@ class Stamper(NamedTuple):
         for start in starts:
             digest.update(storage.read_range(file.location, start, min(size, file.size - start)))
         return digest.hexdigest()[:32]
+
+
+def glimpse(file: File) -> str:
+    """Enough to tell shards of one name and size apart. Files in a store are not worth the requests."""
+    return "" if storage.is_remote(file.location) else Stamper(0, 1).digest(file)

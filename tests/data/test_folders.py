@@ -111,6 +111,9 @@ def test_packed_data_beside_other_raw_files_is_used_and_its_own_are_read_once(tm
     raw = write(tmp_path, {"a.jsonl": texts(TRAIN), "in/b.jsonl": texts(TEST)})
     pack(raw[:1], TEXT, tmp_path / "in/packed")
     assert everything(use(tmp_path / "in", raw[0], run=tmp_path / "run")) == sorted(TRAIN + TEST)
+    others = [line.replace("in all", "in sum") for line in TRAIN]  # in a file of the same name and size
+    (namesake,) = write(tmp_path / "else", {"a.jsonl": texts(others)})
+    assert everything(use(tmp_path / "in/packed", namesake, run=tmp_path / "run")) == sorted(TRAIN + others)
 
 
 @pytest.mark.parametrize("folder", ["exp [v2]", "a {b,c} *"])
