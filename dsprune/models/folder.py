@@ -99,7 +99,10 @@ def read_architecture(path: Path, name: str) -> Architecture:
         for option in "add_cross_attention", "use_bidirectional_attention":
             if getattr(architecture.text, option, False):
                 raise UserError(f"{name} sets {option}. Only causal decoders are supported.")
-        _ = architecture.shapes  # building the model is the only full check of its config
+        try:
+            _ = architecture.shapes  # building the model is the only full check of its config
+        except KeyError as error:  # such as an activation or a type of rotary embedding
+            raise ValueError(f"transformers does not know the value {error}") from error
         return architecture
 
 

@@ -161,10 +161,11 @@ def test_a_per_layer_folder_serves_pipelines_and_classifiers_quietly(folder, tmp
         ({"layer_shapes": [{"heads": 1, "kv_heads": 1, "ffn": 10**9}]}, "ffn 1,000,000,000"),
         ({"num_hidden_layers": 500, "intermediate_size": 10**6}, "the limit is 16,777,216"),
         ({"notes": " " * 2**24}, "larger than 16 MiB"),
+        ({"hidden_act": "SILU"}, "does not know the value 'SILU'"),
         ({"sliced_format_version": 2}, "newer dsprune"),
     ],
 )
-def test_a_config_beyond_the_limits_is_refused(changes, words, tmp_path):
+def test_a_config_beyond_the_limits_or_unknown_is_refused(changes, words, tmp_path):
     (tmp_path / "config.json").write_text(json.dumps({"model_type": "llama"} | SIZES | changes))
     with pytest.raises(UserError, match=words):
         open_architecture(str(tmp_path))
