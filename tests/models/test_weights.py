@@ -99,6 +99,8 @@ def test_each_tensor_keeps_its_type_when_layers_go(folder, stated, tmp_path):
     assert wide == {TABLE, "model.layers.1.input_layernorm.weight"}
     assert torch.equal(tensors(out)[TABLE], tensors(folder)[TABLE])
     assert read_json(out / "config.json")["dtype"] == stated
+    assert "exact" in dsprune.export_model(out, tmp_path / "again")["checked"]
+    torch.testing.assert_close(tensors(tmp_path / "again"), tensors(out), atol=0, rtol=0)
 
 
 def test_types_and_spelling_last_through_rounds_training_and_checkpoints(folder, text, tmp_path):
