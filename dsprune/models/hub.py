@@ -60,7 +60,10 @@ def _snapshot(name: str, revision: str | None, patterns: tuple[str, ...]) -> Pat
     with blaming(f"{name} is not a folder here, and cannot be fetched from the Hugging Face Hub"):
         try:
             return Path(snapshot_download(name, revision=revision, allow_patterns=list(patterns), tqdm_class=bar))
-        except LocalEntryNotFoundError:  # from_pretrained caches only what it needs, which may be all that we do
+        except Exception as error:  # each version of the library reports a Hub that is out of reach in its own way
+            if getattr(error, "errno", None):  # such as a full disk
+                raise
+            # from_pretrained caches only what it needs, which may be all that we do.
             with suppress(LocalEntryNotFoundError):
                 return Path(snapshot_download(name, revision=revision, allow_patterns=[], local_files_only=True))
             raise
