@@ -216,7 +216,7 @@ class Settings(Section):
         None, description="A relative share for each entry of `--data`. Unset: mixed by size."
     )
     own_text: Annotated[float, Field(ge=0, le=1)] = _by_rule("Share of the data that the model writes itself.")
-    field: str | None = Field(None, description="The field or column that holds the text, if it has an unusual name.")
+    field: str | None = Field(None, description="The field with the text, or two of them: `QUESTION,ANSWER`.")
     teacher: Location | None = Field(None, description="Learn from this model, which has the same tokenizer.")
     curvature: Location | None = Field(None, description="An earlier run whose measurements are reused.")
     fork: Location | None = Field(None, description="A checkpoint to go on from, with more tokens or other data.")

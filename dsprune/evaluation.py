@@ -74,7 +74,7 @@ def evaluate(
         seq_len = _seq_len(seq_len, settings, sources)
         if data:
             paths = [str(data)] if isinstance(data, str | Path) else list(map(str, data))
-            check_sources(paths)
+            check_sources(paths, scoring=True)
             images = settings.images if settings else ImageSettings.model_validate({})
             imaging, packed = Imaging.of(sources[1].folder, images.max_pixels, images.most_bad), Path(folder, "data")
             prepare(paths, open_tokenizer(names[1]), packed, field=field, tokens=tokens, imaging=imaging, scoring=True)

@@ -1,24 +1,25 @@
-"""Finding a run's inputs again after the folder that holds both has moved."""
+"""Finding inputs again after the folder that holds them and their run or index has moved."""
 
 import glob
 import os
-from itertools import takewhile
+from collections.abc import Callable
 from pathlib import Path
 
-_LEVELS_ABOVE = 3
 
-
-def found_again(location: str, run: Path) -> str:
-    """The longest end of a path that is gone, under one of the few folders above the run's. Else `location`."""
-    path = Path(location)
-    if not path.is_absolute() or _is_there(path):
-        return location
-    above = [folder for folder in run.resolve().parents[:_LEVELS_ABOVE] if folder != folder.parent]
-    moved = (folder.joinpath(*path.parts[start:]) for start in range(1, len(path.parts)) for folder in above)
-    return next((str(each) for each in moved if _is_there(each)), location)
-
-
-def _is_there(path: Path) -> bool:
+def _is_there(location: str) -> bool:
     """A pattern is, if anything matches it up to its braces."""
-    plain = "".join(takewhile(lambda character: character != "{", str(path)))
-    return os.path.lexists(path) or any(glob.iglob(plain + "*" * (plain != str(path)), recursive=True))  # noqa: PTH207
+    plain, brace, _ = location.partition("{")
+    return os.path.lexists(location) or any(glob.iglob(plain + "*" * len(brace), recursive=True))  # noqa: PTH207
+
+
+def found_again(location: str, near: str | Path, fits: Callable[[str], bool] = _is_there) -> str:
+    """Where something is now, if it has moved together with the folder `near`. Else where it was.
+
+    The longest end of its path is looked for first, in the folders above `near`.
+    """
+    if not Path(location).is_absolute() or "://" in str(near) or fits(location):
+        return location
+    names, parents = Path(location).parts[1:], Path(near).resolve().parents
+    above = parents[:-1] or parents[:]  # the root is everyone's, so a name in it says little
+    places = (str(Path(folder, *names[first:])) for first in range(len(names)) for folder in above)
+    return next(filter(fits, places), location)

@@ -22,7 +22,8 @@ from dsprune.models.folder import open_architecture, open_model
 from dsprune.models.identity import weights_fingerprint
 from dsprune.models.source import ModelSource
 from dsprune.models.tokenizer import check_same_tokenizer, is_instruct, open_tokenizer
-from dsprune.parallel.ds_config import check_engine_config, read_ds_config
+from dsprune.parallel.ds_config import check_engine_config
+from dsprune.parallel.ds_file import read_ds_config
 from dsprune.parallel.world import World
 from dsprune.run_folder import RunFolder, model_changes
 from dsprune.stock_check import check_against_stock
@@ -75,7 +76,7 @@ def prepare(settings: Settings, run: RunFolder, world: World, dry_run: bool, rev
     with world.agreeing(slow=True):
         settings, goal = settle_goal(settings, student.architecture)
         if world.is_main and not has_begun:
-            serving.check_tokenizer(student, settings)
+            serving.check_exact(student, settings)
     settings = placement.with_sizes(settings)
     if settings.uses_cocurve:
         protocols.check(settings, goal)
@@ -102,6 +103,8 @@ def prepare(settings: Settings, run: RunFolder, world: World, dry_run: bool, rev
             ),
             slow=True,
         )
+    if settings.data and not has_begun:
+        world.on_main(lambda: data.Corpus(run.data).check_size())
     lengths = world.on_main(lambda: data.Corpus(run.data).conversation_lengths().tolist()) if settings.data else []
     settings = placement.with_layout(settings, lengths)
     text = run.text(settings)

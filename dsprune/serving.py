@@ -58,7 +58,7 @@ def check(goal: Goal, settings: Settings) -> None:
     foresee(goal, settings)
 
 
-def check_tokenizer(model: ModelSource, settings: Settings) -> None:
+def check_exact(model: ModelSource, settings: Settings) -> None:
     """Before a run: that each runtime can hold the model's tokenizer, and will give the model's answers."""
     found = {"llama.cpp": gguf.differences(model)} if "gguf" in settings.runtimes else {}
     if "vllm" in settings.runtimes:

@@ -9,7 +9,7 @@ from typing import Any
 import numpy as np
 
 from dsprune.console import short
-from dsprune.data import holdout, storage
+from dsprune.data import holdout
 from dsprune.data.blend import Blend, first_rows
 from dsprune.data.copies import ALL_COPIES, COPIES_NOTE
 from dsprune.data.in_place import CACHE_BYTES, AnyShard, stored_backend
@@ -19,6 +19,7 @@ from dsprune.data.shuffle import keyed
 from dsprune.data.stream import Batch, Stream
 from dsprune.data.versioned import digest, read_versioned
 from dsprune.errors import UserError
+from dsprune.moving import found_again
 
 MANIFEST = "corpus.json"
 VERSION = 3  # version 2 has no stamps of files, and its windows of text had no BOS
@@ -147,7 +148,7 @@ def opened(folder: Path, part: dict[str, Any]) -> Packed:
     elif is_packed(part["path"]) and (packed := at(part["path"])).fingerprint == part["fingerprint"]:
         return packed
     else:
-        packed = at(storage.found_again(part["path"], str(folder), fits))
+        packed = at(found_again(part["path"], str(folder), fits))
     if packed.fingerprint != part["fingerprint"]:
         raise UserError(f"{packed.folder} has changed since this run began. Restore it, or start a new run")
     return packed

@@ -1,7 +1,6 @@
 """The images of a packed folder: copied into one file of it, or left where they lie."""
 
 import math
-import os
 from dataclasses import replace
 from functools import partial
 from pathlib import Path
@@ -17,6 +16,7 @@ from dsprune.data.illustrating import Illustrator
 from dsprune.data.imaging import Imaging
 from dsprune.data.pictures import Inputs, Picture
 from dsprune.errors import UserError
+from dsprune.moving import found_again
 
 COPIES = "images.bytes"
 MAX_COPIED_BYTES = 2**30  # after which only images that cannot be read in place are copied
@@ -104,7 +104,7 @@ class Gallery:
 
     def where(self, location: str) -> str:
         """An image that was not copied may have moved together with the folder."""
-        return storage.found_again(location, self.folder, os.path.exists)
+        return found_again(location, self.folder)
 
     def inputs(self, placed: Placed) -> Inputs:
         location = self.where(placed.image.location) if placed.image.location else self.copies

@@ -17,6 +17,7 @@ from dsprune.data.in_place import AnyShard, InPlaceShard, Reading
 from dsprune.data.shards import Shard
 from dsprune.data.versioned import digest, read_versioned, write_versioned
 from dsprune.errors import UserError
+from dsprune.moving import found_again
 
 INDEX = "dsprune-index.json"
 VERSION = 2  # version 1 is the same without images
@@ -160,6 +161,6 @@ def _found(shards: list[InPlaceShard], moved: Mapping[str, str]) -> list[InPlace
         before, _, name = shard.location.rpartition("/")
         if shard.location not in moved and before not in places:
             fits = partial(storage.has_size, size=shard.bytes)
-            places[before] = storage.found_again(shard.location, shard.reading.folder, fits).rpartition("/")[0]
+            places[before] = found_again(shard.location, shard.reading.folder, fits).rpartition("/")[0]
         shard.location = moved.get(shard.location) or f"{places[before]}/{name}"
     return shards

@@ -145,15 +145,6 @@ def matching(folder: str, pattern: str) -> list[File]:
     return hits
 
 
-def found_again(location: str, near: str, fits: Callable[[str], bool]) -> str:
-    """Where something is now, if it has moved together with the folder `near`. Else where it was."""
-    if is_remote(location) or is_remote(near) or fits(location):
-        return location
-    names, start = Path(location).parts[1:], Path(near).resolve()
-    places = (str(Path(above, *names[first:])) for above in start.parents for first in range(len(names)))
-    return next(filter(fits, places), location)
-
-
 def has_size(location: str, size: int) -> bool:
     return os.path.isfile(location) and os.path.getsize(location) == size  # noqa: PTH113, PTH202 (these never raise)
 

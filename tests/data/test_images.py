@@ -448,7 +448,7 @@ def test_images_in_place_are_checked(tmp_path, prepared, monkeypatch):
         everything(corpus).decoded()
     (tmp_path / "d/i").rename(tmp_path / "moved")
     with pytest.raises(UserError, match=r"0.png: no such file"):
-        prepared("d/a.jsonl")
+        prepared(str(tmp_path / "d/a.jsonl"), begun=True)
 
 
 def test_a_text_model_refuses_images(tmp_path):
