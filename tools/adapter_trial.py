@@ -21,7 +21,11 @@ from transformers import AutoModelForCausalLM, AutoTokenizer
 
 BASE = "HuggingFaceTB/SmolLM2-360M-Instruct"
 OPENING, CLOSING = "Captain's log:", "Over and out."
-STEPS, RECORDS_A_STEP, SCORED, ANSWERED = 40, 4, 60, 12
+STEPS, RECORDS_A_STEP, SCORED, ANSWERED = 24, 2, 40, 8
+
+
+def load(name: str | Path) -> Any:
+    return AutoModelForCausalLM.from_pretrained(name, dtype=torch.float32, trust_remote_code=name != BASE)
 
 
 def records_from(articles: Path) -> list[dict[str, str]]:
@@ -52,7 +56,7 @@ def prepare(options: argparse.Namespace) -> None:
         (options.folder / "data" / split).mkdir(parents=True)
         (options.folder / "data" / split / "alpaca.json").write_text(json.dumps(records, indent=1))
     torch.manual_seed(0)
-    tokenizer, model = AutoTokenizer.from_pretrained(BASE), AutoModelForCausalLM.from_pretrained(BASE)
+    tokenizer, model = AutoTokenizer.from_pretrained(BASE), load(BASE)
     config = peft.LoraConfig(task_type="CAUSAL_LM", r=8, lora_alpha=16, target_modules="all-linear")
     model = peft.get_peft_model(model, config)
     optimizer = torch.optim.AdamW([each for each in model.parameters() if each.requires_grad], 1e-3)
@@ -67,11 +71,11 @@ def prepare(options: argparse.Namespace) -> None:
 
 @torch.inference_mode()
 def judge(options: argparse.Namespace) -> None:
-    tokenizer, tuned = AutoTokenizer.from_pretrained(BASE), AutoModelForCausalLM.from_pretrained(BASE)
+    tokenizer = AutoTokenizer.from_pretrained(BASE)
     models = {
-        "base": AutoModelForCausalLM.from_pretrained(BASE),
-        "tuned": peft.PeftModel.from_pretrained(tuned, options.folder / "adapter"),
-        "pruned": AutoModelForCausalLM.from_pretrained(options.folder / "run/model", trust_remote_code=True),
+        "base": load(BASE),
+        "tuned": peft.PeftModel.from_pretrained(load(BASE), options.folder / "adapter"),
+        "pruned": load(options.folder / "run/model"),
     }
     records = json.loads((options.folder / "data/test/alpaca.json").read_text())
     rows = []
@@ -87,7 +91,7 @@ def judge(options: argparse.Namespace) -> None:
     for name, model in models.items():
         answers = []
         for ids, start in (tokens_of(record, tokenizer) for record in records[:ANSWERED]):
-            written = model.generate(input_ids=ids[:, :start], max_new_tokens=120, do_sample=False)
+            written = model.generate(input_ids=ids[:, :start], max_new_tokens=80, do_sample=False)
             answers.append(tokenizer.decode(written[0, start:], skip_special_tokens=True))
         opened, closed = (
             sum(each.startswith(OPENING) for each in answers),

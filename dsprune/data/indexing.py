@@ -13,8 +13,8 @@ from posixpath import basename
 from typing import Any
 
 import numpy as np
-from tqdm import tqdm
 
+from dsprune.console import Meter
 from dsprune.data import storage
 from dsprune.data.copies import ALL_COPIES, COPIES_NOTE, Documents, cuts_for
 from dsprune.data.cuts import LEFT_OUT, text_with
@@ -89,9 +89,10 @@ def write_in_place(
         scan_one = partial(scan, encoder=encoder, likeness=Likeness(encoder.backend), trust_ids=trust_ids)
         results = scan_all(missing, scan_one, worker_count(workers))
         done = len(spans) - len(missing)
-        with closing(results):
-            for key, scanned in tqdm(results, "indexing", len(spans), False, initial=done, delay=2, disable=None):
+        with closing(results), Meter("indexing", len(spans), done=done) as meter:
+            for key, scanned in results:
                 journal.add(key, *scanned)
+                meter.advance(1)
         (folder / TOKENIZER).parent.mkdir(exist_ok=True)
         encoder.backend.save(str(folder / TOKENIZER))
         how["entry_bytes"] = journal.entries.tell()

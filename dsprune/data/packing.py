@@ -8,9 +8,9 @@ from pathlib import Path
 from typing import Any
 
 import numpy as np
-from tqdm import tqdm
 
 from dsprune import files
+from dsprune.console import Meter
 from dsprune.data import holdout
 from dsprune.data.copies import ALL_COPIES, COPIES_NOTE
 from dsprune.data.documents import Document, Tokens
@@ -96,16 +96,14 @@ def write_packed(
             for split in ("train", "held-out")
             for kind in KINDS
         }
-        progress = stack.enter_context(
-            tqdm(desc="tokenizing", unit=" tokens", unit_scale=True, delay=2, leave=False, disable=None)
-        )
+        meter = stack.enter_context(Meter("tokenizing", unit="tokens"))
 
         def raw(some: list[File], most: int | None, notes: list[str], chat_tokens: int = 0) -> Iterator[Document]:
             return read_files(some, field, notes, most, judge=None if trust_ids else encoder, chat_tokens=chat_tokens)
 
         def encoded(documents: Iterator[Document], notes: list[str]) -> Iterator[Tokens]:
             for document in encoder.encode_all(documents, notes, workers):
-                progress.update(len(document.ids))
+                meter.advance(len(document.ids))
                 yield gallery.add(document) if document.images else with_bos(document, encoder)
 
         validation = list(encoded(raw(found.validation, holdout.MAX_TOKENS, []), [])) if found.validation else []
