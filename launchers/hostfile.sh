@@ -56,7 +56,7 @@ node_script() {
     for name in $(compgen -e); do
         case $name in
         PATH | LD_LIBRARY_PATH | PYTHON* | MASTER_ADDR | MASTER_PORT | NCCL_* | GLOO_* | UCX_* | FI_* | OMP_* | DS_* | \
-            HF_* | TORCH* | PYTORCH_*)
+            HF_* | TORCH* | PYTORCH_* | WANDB_* | COMET_*)
             printf 'export %s=%q\n' "$name" "${!name}"
             ;;
         esac

@@ -18,9 +18,10 @@ MAX_BYTES = 2**18
 MONITORS = {"tensorboard": "tensorboard", "csv_monitor": "csv", "wandb": "wandb", "comet": "comet_ml"}  # and modules
 DECAYS = {"WarmupLR": "none", "WarmupDecayLR": "linear", "WarmupCosineLR": "cosine"}
 
-_VALUES = """train_batch_size train_micro_batch_size_per_gpu gradient_accumulation_steps gradient_clipping
-communication_data_type prescale_gradients gradient_predivide_factor zero_allow_untested_optimizer
-zero_force_ds_cpu_optimizer steps_per_print wall_clock_breakdown memory_breakdown dump_state disable_allgather"""
+_COUNTS = "train_batch_size train_micro_batch_size_per_gpu gradient_accumulation_steps"
+_VALUES = f"""{_COUNTS} gradient_clipping communication_data_type prescale_gradients gradient_predivide_factor
+zero_allow_untested_optimizer zero_force_ds_cpu_optimizer steps_per_print wall_clock_breakdown memory_breakdown
+dump_state disable_allgather"""
 _SECTIONS = """bf16 fp16 optimizer scheduler zero_optimization data_types activation_checkpointing aio checkpoint timers
 flops_profiler comms_logger"""
 _SUPPORTED = {*_VALUES.split(), *_SECTIONS.split(), *MONITORS}
@@ -91,6 +92,8 @@ def _faults(values: dict[str, Any]) -> Iterator[str]:
         is_off = not values.get(f"{section}.enabled", value) or (section, value) == ("sequence_parallel_size", 1)
         if section in _UNSUPPORTED.split() and not is_off:
             yield f"{section} is not a DeepSpeed setting that dsprune supports."
+        if key in _COUNTS.split() and not (str(value).isdecimal() and int(value)):
+            yield f'{key} must be a positive whole number, or "auto".'
         if key in _SUPPORTED and key not in _VALUES.split():
             yield f"{key} must be an object, with its settings in braces."
     for section in {*map(_section, values)}.difference(_SUPPORTED, _UNSUPPORTED.split()):

@@ -22,10 +22,11 @@ PUBLISHED |= {"published.selection_tokens": 128, "published.layer_cap": 3, "mile
     [
         {"own_text": 0.5, "train.own_text_tokens": 512},
         {"shape": "uniform"},
+        {"layers": 2, "hidden_size": 36, "sparsity": 0.55, "cocurve.step": 0.3},
         PUBLISHED | {"published.repair": "obs"},
         PUBLISHED | {"published.route": "backward", "published.interaction": 0.5},
     ],
-    ids=["rounds", "uniform", "ablation", "backward"],
+    ids=["rounds", "uniform", "depth and width", "ablation", "backward"],
 )
 def test_each_stage_moves_by_sublayer_and_ends_with_nothing_left(trained, text, tmp_path, monkeypatch, options):
     advance, seen = Meter.advance, {}

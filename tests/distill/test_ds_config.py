@@ -13,7 +13,8 @@ from safetensors.torch import load_file
 import dsprune
 from dsprune.config import parse_settings
 from dsprune.models.folder import open_architecture
-from dsprune.parallel.ds_config import adopt_ds_config, engine_config, read_ds_config
+from dsprune.parallel.ds_config import adopt_ds_config, engine_config
+from dsprune.parallel.ds_file import read_ds_config
 from dsprune.parallel.team import ALONE
 
 BATCH = dict.fromkeys(["train_batch_size", "train_micro_batch_size_per_gpu", "gradient_accumulation_steps"], "auto")
@@ -94,6 +95,7 @@ def test_comments_and_an_editors_habits_change_nothing(tmp_path, encoding, newli
         ("[" * 100_000, "recursion"),
         ("{" + " " * 2**18 + "}", "limit of 256 KiB"),
         ('{"hidden_size": 8}', "none of the DeepSpeed settings"),
+        ('{"gradient_accumulation_steps": -2}', "positive whole number"),
         ('{"bf16": true}', "bf16 must be an object"),
         ('{"bf16": {"enabled": "maybe"}}', "bf16.enabled must be true or false"),
         ('{"gradient_clipping": 1, "gradient_clipping": 2}', "gradient_clipping is given twice"),
