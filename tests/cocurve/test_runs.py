@@ -106,8 +106,7 @@ def test_the_sizes_and_the_summary_are_true_and_the_refit_helps(run, trained):
     assert (summary["method"], summary["tokens"]) == ("cocurve", 0)
     assert summary["kl"] == pytest.approx(held_out_kl(load(run / "model"), trained, run), rel=1e-3)
     source = open_model(str(trained))
-    (ids,) = (load_file(path)["ids"] for path in run.glob("cocurve/*/units.safetensors"))
-    mask = torch.zeros(Units(source.architecture).count, dtype=torch.bool).index_fill(0, ids, True)
+    mask = read_mask(run / "mask.json", source.architecture).mask
     unfitted = slice_model(source, mask).load(torch.float32, torch.device("cpu"))
     assert summary["kl"] < 0.7 * held_out_kl(unfitted, trained, run)
 
@@ -137,7 +136,7 @@ def test_dead_and_duplicate_channels_and_too_little_text_are_survived(trained, t
             tensor.data for part in (layer.mlp.gate_proj, layer.mlp.up_proj) for tensor in part.parameters()
         ):
             tensor[:22], tensor[22:44] = 0, tensor[44:66]
-    (tmp_path / "little.txt").write_text("Ada sees 3 and 4 apples, 7 in all.")
+    (tmp_path / "little.txt").write_text("\n\n".join(tiny.sentences(30, seed=2)))  # calibration reads it many times
     job = {"data": tmp_path / "little.txt", "own_text": 0, "sparsity": 0.2, "seq_len": 64, "out": tmp_path / "run"}
     dsprune.prune(tiny.save(model, tmp_path / "model"), **job)
     ids = torch.tensor([tiny.tokenizer()(tiny.sentences(1)[0]).input_ids])
@@ -225,8 +224,8 @@ def test_the_refit_helps_behind_output_norms_and_in_a_narrower_model(family, lr,
     folder = tiny.save(tiny.model(family), tmp_path / "model")
     options = {"sparsity": 0.4, "hidden_size": 40, "seq_len": 64, "own_text": 0, "dtype": "float32"}
     dsprune.prune(folder, data=text, out=tmp_path / "run", cocurve={"step": 1, "refit_lr": lr}, **options)
-    source, (ids,) = open_model(str(folder)), (load_file(path)["ids"] for path in tmp_path.glob("run/cocurve/*/units*"))
-    mask = torch.zeros(Units(source.architecture).count, dtype=torch.bool).index_fill(0, ids, True)
+    source = open_model(str(folder))
+    mask = read_mask(tmp_path / "run/mask.json", source.architecture).mask
     models = load(tmp_path / "run/model"), slice_model(source, mask).load(torch.float32, torch.device("cpu"))
     fitted, unfitted = (held_out_kl(model, folder, tmp_path / "run") for model in models)
     assert fitted < 0.6 * unfitted
