@@ -160,8 +160,8 @@ def test_saved_curvature_serves_another_sparsity_and_gives_the_same_model(run, t
 
 
 def test_cocurve_starts_digs_and_the_run_resumes_among_the_gates(trained, text, tmp_path):
-    job = JOB | {"data": text, "out": tmp_path, "tokens": "40k", "batch_tokens": 512, "method": "cocurve+digs"}
-    job |= {"milestones": [0.4, 0.6], "checkpoint_every": 10, "runtime.keep_checkpoints": 9}
+    job = JOB | {"data": text, "out": tmp_path, "tokens": "56k", "batch_tokens": 512, "method": "cocurve+digs"}
+    job |= {"milestones": [0.4, 0.6], "checkpoint_every": 10, "runtime.keep_checkpoints": 99}
     summary, dense = dsprune.prune(trained, **job), block_weights(load(trained))
     for folder, sparsity in ("model", 0.7), ("milestones/40", 0.4), ("milestones/60", 0.6):
         assert 1 - block_weights(load(tmp_path / folder)) / dense == pytest.approx(sparsity, abs=0.005)
