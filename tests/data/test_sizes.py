@@ -39,6 +39,7 @@ def count(content, name):
         ("nested.parquet", helpers.parquet(messages=[turns("a", LONG)])),
         ("a.tar", tar({"0.txt": b"a" * 30, "0.json": b"a" * 30})),
     ],
+    ids=lambda each: each if isinstance(each, str) and len(each) < 16 else "content",
 )
 def test_a_record_beyond_the_limit_is_refused(monkeypatch, name, content):
     monkeypatch.setattr(lines, "MAX_RECORD_CHARACTERS", 50)
