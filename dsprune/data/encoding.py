@@ -18,7 +18,7 @@ from dsprune.data.chat import Template
 from dsprune.data.documents import Conversation, Document, Text, Tokens, digest_of, estimated_tokens, is_scored, text_of
 from dsprune.data.illustrating import Illustrator, Spoilt, Tally
 from dsprune.data.imaging import Imaging
-from dsprune.data.losses import Audit, Loss, Losses
+from dsprune.data.losses import Audit, Loss, Losses, PartlyRead
 from dsprune.data.messages import turn
 from dsprune.data.responses import Renderer, Span
 from dsprune.data.searching import words_of
@@ -150,8 +150,11 @@ class Encoder(TextEncoder):
             self.spell(document, losses)
         if not isinstance(document, Conversation):
             return Encoded([self.plain(document)], losses)
+        lost = document.lost if isinstance(document, PartlyRead) else ()
+        for loss in lost:
+            losses.add(loss)
         sequences = self.conversation(document, losses)
-        if sequences == [] and not losses.responses:
+        if sequences == [] and not losses.responses and Loss.BAD_CALLS not in lost:
             answered = any(message["role"] == "assistant" for message in document.messages)
             losses.add(Loss.UNWANTED if answered else Loss.UNANSWERED)
         return Encoded(sequences, losses)

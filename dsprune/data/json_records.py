@@ -16,14 +16,14 @@ from dsprune.errors import UserError
 
 CHUNK_CHARACTERS = 2**16
 LONGEST_LITERAL = 16  # an error this near the end of what has been read may only mean that more is to come
-SPACE = re.compile(r"[\s\ufeff]*")
+SPACE = re.compile(r"\s*")
 
 Placed = tuple[Any, str]  # a record, and where it is
 
 
 def read_lines(stream: io.TextIOWrapper, name: str) -> Iterator[Placed]:
     for number, line in enumerate(lines_of(stream, name), 1):
-        if not (content := line.lstrip("\ufeff").strip()):
+        if not (content := line.lstrip("\ufeff").strip()):  # `cat` leaves each file's mark at a line's start
             continue
         where = f"{name}, line {number}"
         record = parse(content, where) if content[0] != "[" or content[-1] == "]" else []

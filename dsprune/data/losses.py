@@ -4,6 +4,7 @@ from collections import Counter
 from dataclasses import dataclass, field
 from enum import Enum
 
+from dsprune.data.documents import Conversation
 from dsprune.errors import UserError
 
 NAMED_FIELDS = 8
@@ -24,7 +25,17 @@ class Loss(Enum):
     TOOLS = "conversations lost their tool definitions, which the model's chat template does not write"
     SYSTEM = "conversations lost a system prompt, which the model's chat template does not write"
     MESSAGE = "responses follow a message that the model's chat template does not write"
+    BAD_TOOLS = "conversations lost tools that are not definitions in valid JSON"
+    BAD_CALLS = "responses with a tool call that has no name, or with no content and no call, are not scored"
+    BAD_REASONING = "messages lost reasoning that is not text"
     WORDS = "documents, of those that were decoded again, have words that the tokenizer cannot spell"
+
+
+@dataclass(frozen=True)
+class PartlyRead(Conversation):
+    """A conversation without the parts of its record that could not be understood."""
+
+    lost: tuple[Loss, ...] = ()
 
 
 @dataclass

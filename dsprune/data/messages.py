@@ -7,11 +7,13 @@ from typing import Any
 
 from dsprune.data.attachments import IMAGE_FIELDS, Message, is_image_part, listed_in
 from dsprune.data.documents import CALLERS, REASONING, REASONING_KEYS, ROLES, speaker_of
+from dsprune.data.losses import Loss
 from dsprune.data.tool_calls import calls_in, structured
 from dsprune.errors import UserError
 
 MAX_MESSAGES = 100_000
 CALL_KEYS = ("tool_calls", "function_call")
+LOST = "dsprune.lost"  # a message's losses, until its conversation takes them
 PLAIN_KEYS = {"role", "content", "from", "value"}
 WEIGHT_KEYS = ("weight", "train", "training", "trainable", "loss", "loss_mask", "loss_weight", "loss_scale")
 # As in Anthropic's hh-rlhf and Glaive's function calls.
@@ -62,7 +64,7 @@ def message(entry: Any, where: str) -> Message:
     given = {key: value for key, value in entry.items() if value is not None}
     speaker = speaker_of(given)
     role = ROLES.get(speaker)
-    has_content = role == "tool" or given.keys() & {"content", "value"} or any(map(given.get, CALL_KEYS))
+    has_content = role == "tool" or given.keys() & {"content", "value", *CALL_KEYS}
     if not (given.keys() & {"role", "from"} and has_content):
         raise UserError(
             f"{where}: expected 'role' and 'content', or 'from' and 'value'. The fields with a value are {list(given)}"
@@ -79,7 +81,8 @@ def message(entry: Any, where: str) -> Message:
     if not others:
         return turn(role, parts)
     images = [{"type": "image", "image": image} for image in listed_in(others)]
-    return with_standard_keys(others, where) | turn(role, images + parts)
+    needs_call = role == "assistant" and given.keys().isdisjoint(("content", "value"))
+    return with_standard_keys(others, needs_call) | turn(role, images + parts)
 
 
 def parts_of(content: Any, role: str, where: str) -> list[Any]:
@@ -97,18 +100,22 @@ def parts_of(content: Any, role: str, where: str) -> list[Any]:
     return read
 
 
-def with_standard_keys(given: dict[str, Any], where: str) -> dict[str, Any]:
+def with_standard_keys(given: dict[str, Any], needs_call: bool) -> dict[str, Any]:
     """Keys that are not known here go to the template as they are."""
     known = (*IMAGE_FIELDS, *WEIGHT_KEYS, *REASONING_KEYS, *CALL_KEYS, "masked")
     kept = {key: value for key, value in given.items() if key not in known}
     if any(is_off(given.get(key)) for key in WEIGHT_KEYS) or given.get("masked") is True:
         kept["weight"] = 0
-    if reasoning := next((given[key] for key in REASONING_KEYS if given.get(key)), None):
-        if not isinstance(reasoning, str):
-            raise UserError(f"{where}: its reasoning is {type(reasoning).__name__}, not text")
+    lost = []
+    reasoning = next((given[key] for key in REASONING_KEYS if given.get(key)), None)
+    if isinstance(reasoning, str):
         kept[REASONING] = reasoning
-    if stored := structured(given.get("tool_calls")) or structured(given.get("function_call")):
-        if not (calls := calls_in(stored)):
-            raise UserError(f"{where}: each tool call must be an object with a 'name' and 'arguments'")
+    elif reasoning:
+        lost.append(Loss.BAD_REASONING)
+    stored = structured(given.get("tool_calls")) or structured(given.get("function_call"))
+    if stored and (calls := calls_in(stored)):
         kept["tool_calls"] = calls
-    return kept
+    elif stored or needs_call:
+        kept["weight"] = 0
+        lost.append(Loss.BAD_CALLS)
+    return kept | {LOST: lost} if lost else kept

@@ -12,6 +12,7 @@ import pyarrow.parquet as pq
 from dsprune.data.attachments import IMAGE_FIELDS, Beside
 from dsprune.data.documents import Document, Tokens
 from dsprune.data.records import (
+    ANSWER_FIELDS,
     CHAT_SIDE_FIELDS,
     PLAIN_FIELDS,
     TOKEN_SIDE_FIELDS,
@@ -37,16 +38,20 @@ class Table:
         is_flat = not pa.types.is_nested(schema.field(main[0]).type)
         has_images = any(column in IMAGE_FIELDS for column in schema.names)
         beside: tuple[str, ...] = TOKEN_SIDE_FIELDS
-        if not field and main[0] in ("text", "input_ids") and not has_images:
-            main = [column for column in main if column in PLAIN_FIELDS]
-        elif not (field and len(main) == 1 and is_flat):
+        if not (field and len(main) == 1 and is_flat):
             beside += CHAT_SIDE_FIELDS + IMAGE_FIELDS
-        self.columns = [column for column in schema.names if column in main or spelling(column) in beside]
+        self.all_columns = [column for column in schema.names if column in main or spelling(column) in beside]
+        self.columns = self.all_columns  # those that reading in place needs, which takes no conversations
+        if not field and main[0] in ("text", "input_ids") and not has_images:
+            plain = PLAIN_FIELDS + TOKEN_SIDE_FIELDS
+            self.columns = [column for column in schema.names if column in plain]
+            if not any(spelling(column) in ANSWER_FIELDS for column in main):
+                self.all_columns = self.columns
         self.group_rows = [self.file.metadata.row_group(group).num_rows for group in range(self.file.num_row_groups)]
 
     def batches(self, group: int) -> Iterator[pa.RecordBatch]:
-        done, rows = 0, self.rows_at_once(group, self.columns)
-        for batch in self.file.iter_batches(rows, row_groups=[group], columns=self.columns, use_threads=False):
+        done, rows = 0, self.rows_at_once(group, self.all_columns)
+        for batch in self.file.iter_batches(rows, row_groups=[group], columns=self.all_columns, use_threads=False):
             texts = [
                 column for column in batch.schema if column.name not in IMAGE_FIELDS and not holds_ids(column.type)
             ]
@@ -94,7 +99,7 @@ class Table:
         row = batch[:1]
         for column in self.file.schema_arrow:
             is_text = pa.types.is_string(column.type) or pa.types.is_large_string(column.type)
-            if is_text and column.name not in self.columns and column.name not in IMAGE_FIELDS:
+            if is_text and column.name not in self.all_columns and column.name not in IMAGE_FIELDS:
                 values = next(self.file.iter_batches(1, row_groups=[group], columns=[column.name], use_threads=False))
                 row = row.append_column(column.name, values[0])
         return getattr(next(documents_in(row, self.field, self.name, 0)), "unused", ())

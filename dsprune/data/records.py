@@ -1,6 +1,8 @@
 """Finding the document in a record of named fields."""
 
+import re
 from collections.abc import Collection, Mapping
+from contextlib import suppress
 from dataclasses import replace
 from itertools import islice
 from typing import Any
@@ -21,7 +23,9 @@ from dsprune.data.documents import (
     leaves,
     text_of,
 )
-from dsprune.data.messages import is_off, messages_of, transcript, turn
+from dsprune.data.losses import Loss, PartlyRead
+from dsprune.data.messages import LOST, is_off, messages_of, transcript, turn
+from dsprune.data.questions import CHOICE_FIELDS, CONTEXT_FIELDS, whole_question, written
 from dsprune.data.tool_calls import structured
 from dsprune.errors import UserError
 
@@ -32,7 +36,6 @@ MAIN_FIELDS = (*CONVERSATION_FIELDS, *PLAIN_FIELDS)
 FIELDS_WITH_IMAGES = ("texts", "caption")  # too common to be taken for the document in other data
 CHAT_FIELDS = ("chat", "dialog", "dialogue")
 QUESTION_FIELDS = ("instruction", "prompt", "question", "query", "problem", "input", "inputs", "user", "human")
-CONTEXT_FIELDS = ("input", "context", "passage", "question")
 CHOSEN_FIELDS = ("chosen", "chosen_response", "preferred_output")
 ANSWER_FIELDS = (
     *("completion", *CHOSEN_FIELDS, "output", "response", "solution", "answer", "answers"),
@@ -41,7 +44,6 @@ ANSWER_FIELDS = (
 SYSTEM_FIELDS = ("system", "system_prompt", "system_message")
 TOOL_FIELDS = ("tools", "functions")
 VERDICT_FIELDS = ("label", "kto_tag")
-CHOICE_FIELDS = ("choices", "options")
 REJECTED_FIELDS = ("rejected", "rejected_response", "non_preferred_output")
 MASK_FIELDS = ("loss_mask", "assistant_masks")
 TOKEN_SIDE_FIELDS = ("attention_mask", "labels", *MASK_FIELDS)
@@ -50,8 +52,9 @@ CHAT_SIDE_FIELDS = (
     *(*SYSTEM_FIELDS, *TOOL_FIELDS, *VERDICT_FIELDS, *CHOICE_FIELDS),
 )
 NEVER_MISSED = frozenset((*IMAGE_FIELDS, *REJECTED_FIELDS, *TOOL_FIELDS))
-ALWAYS_MISSED = frozenset((*QUESTION_FIELDS, *CONTEXT_FIELDS, *ANSWER_FIELDS))  # however short their text
+ALWAYS_MISSED = frozenset((*QUESTION_FIELDS, *CONTEXT_FIELDS, *CHOICE_FIELDS, *ANSWER_FIELDS))  # however short
 CAPTION_PROMPT = "Describe this image."
+COUNT = re.compile(r"\s*\d+(\.0)?\s*")
 GLAIVE_SYSTEM = "SYSTEM: "
 FIELDS_LOOKED_AT, VALUES_LOOKED_AT = 64, 8  # for text that is not used
 
@@ -105,19 +108,35 @@ def from_record(record: Any, field: str | None, where: str, beside: Beside = NOW
                 return Text("")
             return with_unused(*exchange(paired, "completion", where, beside), paired)
         if not field:
-            if "text" in record or "input_ids" in record:  # it is null, and a question beside it is about it
+            if "text" in record or "input_ids" in record:  # it is null
                 found = [name for name in found if name in FIELDS_WITH_IMAGES]
-            record = {spelling(key): value for key, value in record.items()} | dict(record)
+            record = respelt(record)
             found = list(map(spelling, found))
         if (name := next((name for name in found if holds(record, name)), None)) is None:
-            return Text("")
+            return Text("") if field else exchange_or_nothing(record, where, beside)
+    elif name in PLAIN_FIELDS and not first_of([name], record):
+        return exchange_or_nothing(record, where, beside)
     return with_unused(*from_field(record, name, bool(field), where, beside), record)
 
 
+def exchange_or_nothing(record: Record, where: str, beside: Beside) -> Document:
+    """For a row with no text. Tables that mix kinds of row give each the columns of the others."""
+    record = respelt(record)
+    if first_of(QUESTION_FIELDS, record) and (answer := first_of(ANSWER_FIELDS, record)):
+        with suppress(UserError):  # then they only describe the missing text
+            return with_unused(*exchange(record, answer, where, beside), record)
+    return Text("")
+
+
+def respelt(record: Record) -> Record:
+    return {spelling(key): value for key, value in record.items()} | dict(record)
+
+
 def holds(record: Record, name: str) -> bool:
-    """A number in `tokens` is a count of them."""
+    """A number in `tokens` is a count of them, also as a spreadsheet spells it."""
     value = record.get(name)
-    return value is not None and not (name == "tokens" and isinstance(value, int) and len(record) > 1)
+    is_count = name == "tokens" and isinstance(value, int | float | str) and COUNT.fullmatch(str(value))
+    return value is not None and not (is_count and len(record) > 1)
 
 
 def from_field(record: Record, name: str, named: bool, where: str, beside: Beside) -> tuple[Document, list[str]]:
@@ -167,8 +186,9 @@ def dialogue(entries: list[Any], record: Record, name: str, where: str, beside: 
     """A list of messages. If it ends in a question, the answer may be in a field of its own."""
     messages, used = messages_of(entries, where), [name]
     if messages[-1]["role"] != "assistant" and (answer := first_of(ANSWER_FIELDS, record)) and answer != name:
-        messages += messages_of(as_turns(record, answer, "assistant", where), where)
-        used.append(answer)
+        with suppress(UserError):  # else the conversation is counted as having no response
+            messages += messages_of(as_turns(record, answer, "assistant", where), where)
+            used.append(answer)
     return conversation(judged(messages, record), record, where, beside), used
 
 
@@ -176,8 +196,6 @@ def exchange(record: Record, answer: str, where: str, beside: Beside) -> tuple[D
     """A question and its answer, each of which is text or messages."""
     if isinstance(nested := record.get("input"), dict) and "messages" in nested:  # OpenAI's preference files
         record = {**record, **nested, "input": nested["messages"]}
-    if answer != "completion" and (choices := first_of(CHOICE_FIELDS, record)):
-        raise UserError(f"{where}: the question needs its {choices!r}. Write them into its text, and remove that field")
     is_pair = answer == "completion" and record.get("prompt") is not None
     question = "prompt" if is_pair else first_of(QUESTION_FIELDS, record)
     used = [name for name in (question, answer) if name]
@@ -189,10 +207,9 @@ def exchange(record: Record, answer: str, where: str, beside: Beside) -> tuple[D
             return Text(whole, where=where), used
     replies = as_turns(record, answer, "assistant", where)
     entries = as_turns(record, question, "user", where) if question else []
-    if question and isinstance(asked := record[question], str) and not is_pair:
-        contexts = [name for name in CONTEXT_FIELDS if name != question and isinstance(record.get(name), str)]
-        if more := [record[name] for name in contexts if record[name].strip() not in ("", asked.strip())]:
-            entries, used = [turn("user", "\n\n".join([asked, *more]))], used + contexts
+    if question and isinstance(record[question], str) and entries == [turn("user", record[question])]:
+        asked, more = whole_question(record, question, answer, where)
+        entries, used = [turn("user", asked)], used + more
     messages = messages_of(replies, where)
     if is_pair or not messages or messages[0]["role"] == "assistant":  # else it has the question in it
         if record.keys().isdisjoint(QUESTION_FIELDS):
@@ -223,12 +240,18 @@ def as_turns(record: Record, name: str, role: str, where: str) -> list[Any]:
     if name == "answers":  # equally good ones, as in SQuAD
         value = value.get("text") if isinstance(value, dict) else value
         value = next(iter(value), "") if isinstance(value, list) else value
+    if role == "assistant" and isinstance(record.get(first_of(QUESTION_FIELDS, record) or ""), str):
+        value = written(value) if is_numbers(value) else value
     if value is None or isinstance(value, str | int | float):
         text = "" if value is None else str(value)
         return [turn(role, text)] if text.strip() or role == "user" else []
     if isinstance(value, list) and all(isinstance(entry, Mapping) for entry in value):
         return value  # what is wrong with them is said when they are read
     raise UserError(f"{where}: {name!r} holds {type(value).__name__}, not text or a list of messages")
+
+
+def is_numbers(value: Any) -> bool:
+    return isinstance(value, np.ndarray) or (isinstance(value, list) and all(type(n) in (int, float) for n in value))
 
 
 def history(record: Record, where: str) -> list[Any]:
@@ -267,14 +290,18 @@ def captioned(caption: str, record: Record, where: str, beside: Beside) -> Docum
 
 
 def conversation(messages: list[Message], record: Record, where: str, beside: Beside) -> Conversation:
+    lost = [loss for message in messages for loss in message.pop(LOST, ())]
     messages, images = attach(messages, listed_in(record), beside, where)
     system = record.get(first_of(SYSTEM_FIELDS, record) or "")
     if isinstance(system, str) and messages[0]["role"] != "system":
         messages.insert(0, turn("system", system.removeprefix(GLAIVE_SYSTEM)))
     name = first_of(TOOL_FIELDS, record)
-    tools = tool_calls.definitions(record[name], f"{where}: {name!r}") if name else []
+    tools, are_all = tool_calls.definitions(record[name] if name else None)
+    lost += [] if are_all else [Loss.BAD_TOOLS]
     if tools and messages[0]["role"] == "system" and tool_calls.are_written_in(tools, text_of(messages[0])):
         tools = []
+    if lost:
+        return PartlyRead(messages, where, tools or None, tuple(images), lost=tuple(lost))
     return Conversation(messages, where, tools or None, tuple(images))
 
 
@@ -284,6 +311,8 @@ def with_unused(document: Document, used: list[str], record: Record) -> Document
         return document
     unused, whole = [], None
     for name, value in islice(record.items(), FIELDS_LOOKED_AT):
+        if name in (*CONTEXT_FIELDS, *CHOICE_FIELDS) and name not in used:
+            value = written(value)
         if name in used or name in NEVER_MISSED or not isinstance(value, str | list | dict):
             continue
         for text in [value] if isinstance(value, str) else islice(leaves(value), VALUES_LOOKED_AT):

@@ -15,6 +15,7 @@ from dsprune.data.tool_calls import structured
 from dsprune.errors import UserError
 
 SEPARATORS = ",;\t|"
+UNAMBIGUOUS = "Save the table as JSONL, or with every cell in quotes and the quotes inside doubled"
 EXCEL_HINT = re.compile(r'"?sep=(.)"?\s*')
 
 
@@ -24,8 +25,6 @@ def read_rows(stream: io.TextIOWrapper, name: str, field: str | None, usual: str
     if (first := next(rows, None)) is None:
         return
     header, where = [cell.strip() for cell in first[0]], first[1]
-    if any("\0" in cell for cell in header):
-        raise UnicodeError
     names = list(filter(None, header))
     main = main_fields(names, field, f"{where}, which must name the columns, with no title above them")
     if twice := [key for key, count in Counter(map(spelling, names)).items() if count > 1]:
@@ -40,15 +39,10 @@ def read_rows(stream: io.TextIOWrapper, name: str, field: str | None, usual: str
                 "off, or a cell with a separator or a line break in it is not in quotes"
             )
         else:
-            record: dict[str, Any] = {key: trimmed(cell) for key, cell in zip(header, cells, strict=False) if key}
+            record: dict[str, Any] = {key: cell or None for key, cell in zip(header, cells, strict=False) if key}
             if field and is_message_list(messages := structured(record[main[0]])):
                 record[main[0]] = messages
             yield record, where
-
-
-def trimmed(cell: str) -> str | None:
-    """Without stray spaces. Several at the start are indentation."""
-    return (cell if cell.startswith("  ") else cell.removeprefix(" ")).rstrip(" ") or None
 
 
 class Rows:
@@ -56,12 +50,14 @@ class Rows:
 
     def __init__(self, stream: io.TextIOWrapper, name: str, usual: str) -> None:
         self.name, self.lines = name, enumerate(lines_of(stream, name), 1)
-        self.start, self.size, self.last_line = 0, 0, ""  # of the row that is being read
+        self.start, self.size = 0, 0  # of the row that is being read
+        self.tabs: list[int] = []  # in each of its lines that is not blank
         number, first = self.filled_line()
         if hint := EXCEL_HINT.fullmatch(first):
             self.separator, (number, first) = hint[1], self.filled_line()
         else:
             self.separator = max(usual + SEPARATORS, key=re.sub(r'"[^"]*"', "", first).count)
+        self.may_be_unquoted = self.separator == "\t" and '"' not in first
         spaced = f"{self.separator} " in first
         self.reader = csv.reader(
             self.fed((number, first)), delimiter=self.separator, skipinitialspace=spaced, strict=True
@@ -74,7 +70,9 @@ class Rows:
         for number, line in chain([first], self.lines):
             if not self.size:
                 self.start = number
-            self.size, self.last_line = self.size + len(line), line
+            self.size += len(line)
+            if line.strip():
+                self.tabs.append(line.count("\t"))
             if self.size > lines.MAX_RECORD_CHARACTERS + 1:
                 raise too_long(f"{self.where} (is a quote never closed?)")
             yield line
@@ -85,19 +83,22 @@ class Rows:
 
     def __iter__(self) -> Iterator[tuple[list[str], str]]:
         while (cells := self.next_cells()) is not None:
+            if self.may_be_unquoted and len(self.tabs) > 1 and set(self.tabs) == {len(cells) - 1}:
+                raise UserError(
+                    f"{self.where}: these {len(self.tabs)} lines may be one row with a cell in quotes, or a row each "
+                    f"with quotes in their text. {UNAMBIGUOUS}"
+                )
             if len(cells) > 1 or "".join(cells).strip():
                 yield cells, self.where
 
     def next_cells(self) -> list[str] | None:
-        self.size = 0
+        self.size, self.tabs = 0, []
         limit = csv.field_size_limit(2 * lines.MAX_RECORD_CHARACTERS)  # which is the whole process's
         try:
             return next(self.reader, None)
         except csv.Error as error:
-            if self.separator == "\t" and self.size == len(self.last_line):  # TSV often has no quoting at all
-                return self.last_line.removesuffix("\n").split("\t")
             raise UserError(
-                f"{self.where}: a quote is not closed, or a quote inside a cell is not doubled ({error})"
+                f"{self.where}: a quote is not closed, or a quote inside a cell is not doubled ({error}). {UNAMBIGUOUS}"
             ) from error
         finally:
             csv.field_size_limit(limit)

@@ -4,9 +4,8 @@ import ast
 import warnings
 from typing import Any
 
+import numpy as np
 import orjson
-
-from dsprune.errors import UserError
 
 MAX_PYTHON_CHARACTERS = 2**20  # Python's parser takes a hundred times a text's memory
 
@@ -35,7 +34,7 @@ def from_python(text: str) -> Any:
 
 
 def as_list(value: Any) -> list[Any]:
-    value = structured(value)
+    value = structured(value.tolist() if isinstance(value, np.ndarray) else value)
     return list(map(structured, value)) if isinstance(value, list) else [value]
 
 
@@ -57,11 +56,11 @@ def calls_in(value: Any) -> list[dict[str, Any]] | None:
     return calls
 
 
-def definitions(value: Any, where: str) -> list[dict[str, Any]]:
-    tools = [] if isinstance(value, str) and value.strip() in ("null", "None") else as_list(value)
-    if not all(isinstance(tool, dict) for tool in tools):
-        raise UserError(f"{where} must be a list of tool definitions, or valid JSON text of one")
-    return list(map(with_schema, filter(None, tools)))
+def definitions(value: Any) -> tuple[list[dict[str, Any]], bool]:
+    """The tools that `value` defines, and whether it holds nothing else."""
+    given = [] if isinstance(value, str) and value.strip() in ("null", "None") else list(filter(None, as_list(value)))
+    tools = [with_schema(tool) for tool in given if isinstance(tool, dict)]
+    return tools, len(tools) == len(given)
 
 
 def with_schema(tool: dict[str, Any]) -> dict[str, Any]:

@@ -8,6 +8,10 @@ import pyarrow as pa
 import pytest
 
 from dsprune.data import parquet as arrow
+from dsprune.data.cache import Cache
+from dsprune.data.documents import Text
+from dsprune.data.layouts import Parquet
+from dsprune.data.storage import existing
 from dsprune.errors import UserError
 from tests.data.helpers import parquet, turns
 from tests.data.showing import WITH_TOOLS, A, E, S, T, U, call, shown, tokenizer
@@ -117,6 +121,71 @@ def test_records_with_nothing_to_learn_are_counted():
     )
 
 
+@pytest.mark.parametrize(
+    ("more", "expected"),
+    [
+        ({"input": [3, 1]}, "[3, 1]"),
+        ({"input": 0}, "0"),
+        ({"context": ["One.", "Two."]}, "One.\n\nTwo."),
+        ({"context": {"é": 1}}, '{"é": 1}'),
+        ({"context": "Ada won.", "question": "Why?", "input": []}, "Ada won."),
+        ({"options": ["So.", "No."]}, "So.\nNo."),
+    ],
+)
+@pytest.mark.parametrize("pair", [{"instruction": "Why?", "output": "So."}, {"prompt": "Why?", "completion": "So."}])
+def test_all_of_a_question_is_written(pair, more, expected):
+    content = parquet(**{name: [value] for name, value in (pair | more).items()})
+    whole = [f"{U}Why?\n\n{expected}{E}{A}⟦So.{E}⟧"]
+    assert shown([pair | more]) == shown(content, name="a.parquet") == (whole, [])
+
+
+@pytest.mark.parametrize(("name", "value"), [("input", 5), ("choices", ["Al", "Ed"])])
+def test_what_cannot_be_written_into_messages_is_named(name, value):
+    note = f"the field {name!r} holds text that is not used, as in a.jsonl, line 1"
+    assert shown([{"prompt": [QUESTION], "chosen": [ANSWER], name: value}]) == ([EXCHANGE], [note])
+
+
+def test_answers_that_are_letters_or_lists_of_numbers():
+    records = [{"question": "Who?", "choices": ["Al", "Ed"], "answer": "B"}, {"prompt": "Count.", "output": [1, 2]}]
+    assert shown(records)[0] == [f"{U}Who?\n\nA. Al\nB. Ed{E}{A}⟦B{E}⟧", f"{U}Count.{E}{A}⟦[1, 2]{E}⟧"]
+
+
+def test_a_table_may_mix_text_with_questions(tmp_path):
+    content = parquet(text=["a", None, ""], question=[None, "Why?", "Why?"], answer=[None, "So.", "So."])
+    assert shown(content, name="a.parquet") == (["a</s>", EXCHANGE, EXCHANGE], [])
+    (tmp_path / "a.parquet").write_bytes(content)
+    indexed = Parquet(existing(str(tmp_path / "a.parquet")), None)  # an index by 0.1.0 has no tokens for the questions
+    assert list(indexed.fetch(0, 3, Cache(2**20))) == [Text("a"), Text(""), Text("")]
+
+
+@pytest.mark.parametrize("tools", ["none", ["search"], "[{", 3])
+def test_tools_that_are_not_definitions_are_counted(tools):
+    note = "conversations lost tools that are not definitions in valid JSON: 2, such as a.jsonl, line 1"
+    assert shown([{"messages": [QUESTION, ANSWER], "tools": tools}] * 2, WITH_TOOLS) == ([EXCHANGE] * 2, [note])
+
+
+@pytest.mark.parametrize("calls", [[], [{"id": "1"}]])
+def test_a_response_with_no_usable_call_is_counted(calls):
+    messages = [QUESTION, {"role": "assistant", "content": None, "tool_calls": calls}, QUESTION, ANSWER]
+    sequences, (note,) = shown([{"messages": messages}, {"messages": messages[:2]}])
+    assert sequences == [f"{U}Why?{E}{A}{E}{EXCHANGE}"]
+    assert note.endswith("no call, are not scored: 2, such as a.jsonl, line 1")
+
+
+def test_fields_beside_a_document_do_not_stop_it():
+    quiz = {"question": "Who?", "choices": ["Al", "Ed"], "answer": 1}
+    records = [
+        quiz | {"text": "a"},
+        quiz | {"text": None},
+        quiz | {"messages": [QUESTION, ANSWER | {"thinking": True}]},
+        {"messages": [QUESTION, ANSWER, QUESTION], "answer": ["So.", "So"]},
+    ]
+    sequences, notes = shown(records)
+    assert sequences[:3] == ["a</s>", "</s>", EXCHANGE]
+    assert sequences[3].startswith(EXCHANGE)
+    assert "messages lost reasoning that is not text: 1, such as a.jsonl, line 3" in notes
+
+
 FUNCTION = {"name": "find", "arguments": {"a": 1}}
 CALLERS = {
     "object": {"messages": [QUESTION, call({"a": 1})], "tools": [TOOL]},
@@ -212,10 +281,18 @@ def test_a_table_reads_the_same_however_it_was_saved(name):
     assert shown(SHEETS[name], name=name) == (expected, [])
 
 
+@pytest.mark.parametrize("quoting", [csv.QUOTE_MINIMAL, csv.QUOTE_ALL])
+def test_a_table_keeps_its_spaces_and_may_count_tokens(quoting):
+    pair = saved([["prompt", "completion"], ["It is", " Paris "]], quoting=quoting)
+    assert shown(pair, None, name="a.csv")[0] == ["It is Paris </s>"]
+    counted = saved([["instruction", "output", "tokens"], ["Why?", "So.", 12]], quoting=quoting)
+    assert shown(counted, name="a.csv") == ([EXCHANGE], [])
+
+
 def test_cells_may_hold_messages_unquoted_quotes_and_long_text():
     for field in (None, "messages"):
         assert shown(saved([["messages"], [json.dumps(SHAREGPT)]]), name="a.csv", field=field)[0] == [EXCHANGE]
-    assert shown(b'id\ttext\n1\t"No," she said\n2\tb\n', name="a.tsv")[0] == ['"No," she said</s>', "b</s>"]
+    assert shown(b'id\ttext\n1\tSay "no"\n2\tb\n', name="a.tsv")[0] == ['Say "no"</s>', "b</s>"]
     limit = csv.field_size_limit()
     assert shown(saved([["text"], ["a" * (limit + 1)]]), name="a.csv")[0] == ["a" * (limit + 1) + "</s>"]
     assert csv.field_size_limit() == limit
