@@ -1,7 +1,9 @@
 """Arrow files, in which the datasets library saves a data set."""
 
+import json
 from collections.abc import Collection, Iterator
-from types import ModuleType
+from posixpath import basename
+from typing import Any
 
 import pyarrow as pa
 
@@ -9,19 +11,9 @@ from dsprune.data import parquet, storage
 from dsprune.data.documents import Document
 from dsprune.data.formats import named_errors
 from dsprune.data.storage import File
-from dsprune.errors import UserError, blaming
+from dsprune.errors import blaming
 
 ROWS_AT_ONCE = 256
-
-
-def library(purpose: str) -> ModuleType:
-    try:
-        import datasets
-    except ImportError as error:
-        raise UserError(
-            f"{purpose} needs the datasets library. Install it with `tools/setup.sh datasets` or `pip install datasets`"
-        ) from error
-    return datasets
 
 
 def is_arrow(name: str) -> bool:
@@ -32,23 +24,27 @@ def is_saved_data_set(names: Collection[str]) -> bool:
     return "state.json" in names and "dataset_info.json" in names
 
 
-def saved_files(folder: File, entries: list[File]) -> list[File]:
-    """Those of a `save_to_disk` folder, without the ones that `map` has left there since."""
-    if storage.is_remote(folder.location):  # the library would download all of it
-        return [entry for entry in entries if is_arrow(entry.name) and not entry.name.startswith("cache-")]
-    datasets = library(f"Reading {folder.location}")
+def is_left_by_map(name: str, beside: Collection[str]) -> bool:
+    return "dataset_info.json" in beside and name.startswith("cache-") and is_arrow(name)
+
+
+def saved_files(folder: File) -> list[File]:
+    """Those that a `save_to_disk` folder lists as its own."""
     with blaming(f"cannot read the data set in {folder.location}"):
-        saved = datasets.Dataset.load_from_disk(folder.location, keep_in_memory=False)
-    names = dict.fromkeys(file["filename"].rpartition("/")[2] for file in saved.cache_files)
-    return [storage.existing(f"{folder.location}/{name}") for name in names]
+        listed = json.loads(storage.read_whole(f"{folder.location}/state.json"))["_data_files"]
+        return [storage.existing(f"{folder.location}/{basename(file['filename'])}") for file in listed]
 
 
 def batches(file: File) -> Iterator[pa.RecordBatch]:
     """On a disk, only the rows that are looked at are read."""
     with storage.opened(file) if storage.is_remote(file.location) else pa.memory_map(file.location) as stream:
-        for batch in pa.ipc.open_stream(stream):
-            for start in range(0, len(batch), ROWS_AT_ONCE):
-                yield batch.slice(start, ROWS_AT_ONCE)
+        yield from batches_in(stream)
+
+
+def batches_in(stream: Any) -> Iterator[pa.RecordBatch]:
+    for batch in pa.ipc.open_stream(stream):
+        for start in range(0, len(batch), ROWS_AT_ONCE):
+            yield batch.slice(start, ROWS_AT_ONCE)
 
 
 def rows_in(batch: pa.RecordBatch, field: str | None, name: str, rows_before: int) -> Iterator[Document]:

@@ -9,13 +9,13 @@ from posixpath import splitext
 from dsprune.data import arrow, megatron, storage
 from dsprune.data.formats import format_of, is_image
 from dsprune.data.packed import Packed, is_packed
+from dsprune.data.stamps import glimpse
 from dsprune.data.storage import File
 
 ABOUT_THE_DATA = {"readme", "license", "dataset_info", "dataset_infos", "dataset_dict"}
 OUR_RECORDS = {"run.json", "corpus.json", "budget.json", "teacher-cache.json", "megatron.json"}
 OUR_OPENING = re.compile(rb'\{\s*"(dsprune_run|format_version|version)": \d+,')
 MODEL_CONFIGS = {"config.json", "adapter_config.json"}
-MOST_TOKENS_A_BYTE = 4
 SNAPSHOT = re.compile(r"(.*\bdatasets--[^/]+)/snapshots/([^/]+)(/|$)")
 
 
@@ -38,11 +38,13 @@ def contents(folder: File, notes: list[str]) -> list[File]:
         if is_output(entries):
             notes.append(f"{parent.name} holds a run or a model, and was left out")
         elif arrow.is_saved_data_set(names):
-            yield from arrow.saved_files(parent, entries)
+            yield from arrow.saved_files(parent)
         else:
             for entry in entries:
                 stem, suffix = splitext(entry.name)
                 if stem.lower() in ABOUT_THE_DATA or (entry.name in ("blobs", "refs") and "snapshots" in names):
+                    continue
+                if arrow.is_left_by_map(entry.name, names):
                     continue
                 if entry.is_folder:
                     yield from walk(entry, above | {real})
@@ -107,17 +109,23 @@ def one_snapshot(entries: list[File], notes: list[str]) -> list[File]:
     return [entry for entry, place in zip(entries, places, strict=True) if not place or place[2] == chosen[place[1]]]
 
 
+def originals(packed: Packed, files: list[File]) -> list[File]:
+    """Those of the files that the folder is known to have been packed from."""
+    known = {(size, seen) for _, size, seen in packed.made_from if seen}
+    sizes = {size for size, _ in known}
+    return [file for file in files if file.size in sizes and (file.size, glimpse(file)) in known]
+
+
 def without_packed_copies(entries: list[File], notes: list[str]) -> list[File]:
-    """The raw files are preferred, since a copy may be out of date or for another tokenizer."""
+    """Raw files are preferred to a folder that holds nothing else, since it may be for another tokenizer."""
     raw = [entry for entry in entries if not entry.is_folder]
-    names, sizes = {file.name for file in raw}, {file.size for file in raw}
 
     def is_copy(folder: File) -> bool:
-        packed = Packed(folder.location)
-        if packed.made_from is None:  # release 0.1.0 did not say, so only too few bytes can tell
-            return sum(shard.tokens for shard in packed.shards) <= MOST_TOKENS_A_BYTE * sum(file.size for file in raw)
-        return any(name in names or size in sizes for name, size, _ in packed.made_from)
+        if (packed := Packed(folder.location)).in_place:
+            indexed = {storage.canonical(shard.location) for shard in packed.listed}
+            return indexed <= {storage.canonical(file.location) for file in raw}
+        return 0 < len(packed.made_from) <= len(originals(packed, raw)) and len(raw) >= packed.raw_files
 
     copies = [entry for entry in entries if raw and entry.is_folder and is_copy(entry)]
-    notes += [f"{copy.name} is taken for a copy of the files beside it, and was left out" for copy in copies]
+    notes += [f"{copy.name} is a copy of the files beside it, and was left out" for copy in copies]
     return [entry for entry in entries if entry not in copies]

@@ -3,12 +3,13 @@
 import os
 import re
 from posixpath import dirname
+from types import ModuleType
 from typing import Any
 
 from huggingface_hub import HfApi
 from huggingface_hub.errors import OfflineModeIsEnabled, RepositoryNotFoundError
 
-from dsprune.data import arrow, storage
+from dsprune.data import storage
 from dsprune.data.folders import is_data
 from dsprune.data.storage import File, Missing
 from dsprune.errors import UserError, blaming
@@ -43,6 +44,16 @@ def files_by_split(source: str) -> dict[str, list[File]]:
         return {split: [listed[location] for location in group] for split, group in locations.items()}
 
 
+def _library(purpose: str) -> ModuleType:
+    try:
+        import datasets
+    except ImportError as error:
+        raise UserError(
+            f"{purpose} needs the datasets library. Install it with `tools/setup.sh datasets` or `pip install datasets`"
+        ) from error
+    return datasets
+
+
 def _builder(source: str, name: str, config: str | None) -> Any:
     """The library takes long to import and to give up, so a mistyped path is found out first."""
     missing, revision = f"{source}: no such file or folder", None
@@ -55,7 +66,7 @@ def _builder(source: str, name: str, config: str | None) -> Any:
     except Exception as error:  # each HTTP library has its own classes
         raise Missing(f"{missing}, and the Hub could not be asked for a data set of that name ({error})") from error
     try:
-        datasets = arrow.library(f"The data set {name}")
+        datasets = _library(f"The data set {name}")
         with blaming(f"cannot read the data set {source}"):
             return datasets.load_dataset_builder(name, config, revision=revision)
     except UserError as error:

@@ -14,6 +14,7 @@ from dsprune.data.documents import Tokens, digest_of
 ROW = np.dtype([("likeness", "<u8"), ("start", "<u8"), ("size", "<u4")])
 ONE_ROW = struct.Struct("<QQI")
 MAX_DOCUMENT_TOKENS = 2**22  # text that goes on longer without an end is taken in pieces
+MOST_REMEMBERED_CHARACTERS = 128
 PART_OF_A_CHARACTER = "\ufffd"
 FRAGMENTS = re.compile(r"<(?:\d+><)*\d+>")  # tokens that are parts of characters, until they are decoded together
 NOT_A_LETTER = re.compile(r"[\W_]+")
@@ -43,7 +44,11 @@ class Likeness(dict[int, str]):
     def letters(self, ids: np.ndarray) -> str:
         """Special tokens have none."""
         text = "".join(map(self.__getitem__, ids.tolist()))
-        return FRAGMENTS.sub(lambda found: self.joined(found[0]), text)
+        return FRAGMENTS.sub(self._decoded, text)
+
+    def _decoded(self, found: re.Match[str]) -> str:
+        """In a script that the tokenizer spells in bytes, a whole document is one run of fragments."""
+        return (self.joined if len(found[0]) <= MOST_REMEMBERED_CHARACTERS else self._joined)(found[0])
 
     def _joined(self, fragments: str) -> str:
         return letters(self.backend.decode([int(token) for token in fragments[1:-1].split("><")]))

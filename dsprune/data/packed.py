@@ -5,7 +5,6 @@ from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import fields
 from functools import partial
 from pathlib import Path
-from posixpath import basename
 from typing import Any
 
 from dsprune.data import storage
@@ -70,12 +69,12 @@ class Packed:
         try:
             self.gallery = Gallery(folder, **index["images"]) if index.get("images") else None
             self.skipped_images: int = index.get("skipped_images", 0)
-            self.made_from: list[tuple[str, int, str]] | None = index.get("made_from")  # name, size and glimpse
+            self.made_from: list[tuple[str, int, str]] = index.get("made_from", [])  # name, size and glimpse
+            self.raw_files: int = index.get("raw_files", 0)  # of which `made_from` may have only the first
             if self.in_place:
                 reading = Reading(folder, **index["reading"])
                 self.listed = _found([InPlaceShard(reading, **entry) for entry in index["shards"]], moved or {})
                 self.indexed = {entry["location"]: entry["bytes"] for entry in index["shards"]}  # where they were then
-                self.made_from = [(basename(location), size, "") for location, size in self.indexed.items()]
             else:
                 self.listed = [Shard(folder, **entry) for entry in index["shards"]]
                 for shard in self.listed:

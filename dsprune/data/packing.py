@@ -138,6 +138,7 @@ def write_packed(
         tokenizer=identity(tokenizer, encoder.used_template),
         documents={"-".join(group): one.documents for group, one in series.items()},
         made_from=[(file.name, file.size, glimpse(file)) for file in found.files[:FILES_NAMED]],
+        raw_files=len(found.files),
         has_validation=bool(found.validation),
         notes=notes,
         images=images,

@@ -47,7 +47,7 @@ def resumed(
     for before, given in zip(manifest["sources"], groups, strict=True):
         source, found = _resumed(folder, before, given, tokenizer, field)
         sources.append(source)
-        has_splits |= bool(found.unread or found.has_validation)
+        has_splits |= "bos" not in manifest and unstamped.has_splits(found)
     manifest = manifest | {"sources": sources}
     if "bos" in manifest:
         return manifest
@@ -62,7 +62,8 @@ def _resumed(
 ) -> tuple[Source, Sources]:
     before = source.get("given") or unstamped.given(source)
     asked = [each for each in given if not (hub.is_name(each) and each in before)]
-    found = find(asked, may_be_missing=True) if asked else Sources()
+    # Release 0.1.0, which kept no stamps, read every split, snapshot and copy.
+    found = find(asked, may_be_missing=True, everything="files" not in source) if asked else Sources()
     has_same_names = sorted(map(_last_name, given)) == sorted(map(_last_name, before))
     if found.missing and not has_same_names:
         raise found.missing[0]

@@ -3,8 +3,9 @@
 import glob
 import os
 from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
 from dataclasses import dataclass, field
-from functools import cache
+from functools import cache, partial
 from posixpath import dirname
 
 from braceexpand import braceexpand
@@ -13,8 +14,7 @@ from dsprune.data import folders, hub, megatron, storage
 from dsprune.data.background import each
 from dsprune.data.formats import KNOWN, format_of
 from dsprune.data.packed import Packed, is_packed
-from dsprune.data.splits import OTHER, TEST, TRAIN, VALIDATION, splits_of
-from dsprune.data.stamps import glimpse
+from dsprune.data.splits import OTHER, TEST, TRAIN, VALIDATION, siblings, splits_of
 from dsprune.data.storage import File, Missing
 from dsprune.errors import UserError, blaming
 
@@ -27,7 +27,6 @@ class Sources:
     validation: list[File] = field(default_factory=list)
     packed: dict[str, list[str] | None] = field(default_factory=dict)  # the shards named, or None for all
     packed_validation: set[str] = field(default_factory=set)  # those of `packed` that are a validation split
-    unread: list[File] = field(default_factory=list)  # of other splits
     missing: list[Missing] = field(default_factory=list)
     notes: list[str] = field(default_factory=list)
 
@@ -64,61 +63,90 @@ def find_raw(sources: Sequence[str]) -> Sources:
     return found
 
 
-def find(sources: Sequence[str], *, scoring: bool = False, may_be_missing: bool = False) -> Sources:
-    """For `scoring`, only a split that is not for training is taken from data that has one."""
+def find(
+    sources: Sequence[str], *, scoring: bool = False, may_be_missing: bool = False, everything: bool = False
+) -> Sources:
+    """For `scoring`, only a split that is not for training is taken from data that has one.
+
+    `everything` takes all splits, snapshots and copies for training, in the order of their names.
+    """
     if not sources:
         raise UserError("no data files were given")
     found = Sources()
+    groups: dict[str, Entries] = {}
+    for source in map(storage.checked, sources):
+        with reading(source, found, may_be_missing):
+            groups |= matches(source, found, everything)
     files: dict[str, dict[str, File]] = {TRAIN: {}, VALIDATION: {}}
     packed_folder = cache(lambda folder: storage.canonical(folder) if is_packed(folder) else None)
-    for source in map(storage.checked, sources):
-        try:
-            with blaming(f"cannot read {source}"):
-                for entry, split in (it for group in matches(source, found) for it in in_use(group, found, scoring)):
-                    if entry.is_folder:
-                        found.packed[whole := storage.canonical(entry.location)] = None
-                        found.packed_validation.update([whole] * (split == VALIDATION))
-                    elif entry.name.endswith(".tar") and (folder := packed_folder(dirname(entry.location) or ".")):
-                        if (names := found.packed.setdefault(folder, [])) is not None:
-                            names.append(entry.name)
-                    else:
-                        file = checked_file(entry)
-                        files[split].setdefault(storage.canonical(file.location), file)
-        except Missing as error:
-            if not may_be_missing:
-                raise
-            found.missing.append(error)
-    beside = found.folders() if files[TRAIN] else []
-    copied = {(size, seen) for packed in beside for _, size, seen in packed.made_from or () if seen}
-    sizes = {size for size, _ in copied}
-    found.files = [it for it in files[TRAIN].values() if it.size not in sizes or (it.size, glimpse(it)) not in copied]
+    for name, members in with_splits(groups, everything).items():
+        with reading(name, found, may_be_missing):
+            for entry, split in in_use(members, found, scoring):
+                if entry.is_folder:
+                    found.packed[whole := storage.canonical(entry.location)] = None
+                    found.packed_validation.update([whole] * (split == VALIDATION))
+                elif entry.name.endswith(".tar") and (folder := packed_folder(dirname(entry.location) or ".")):
+                    if (names := found.packed.setdefault(folder, [])) is not None:
+                        names.append(entry.name)
+                else:
+                    file = checked_file(entry)
+                    files[split].setdefault(storage.canonical(file.location), file)
+    training = list(files[TRAIN].values())
+    beside = found.folders() if training and not everything else []
+    copied = {file for packed in beside for file in folders.originals(packed, training)}
+    found.files = [file for file in training if file not in copied]
     found.validation = [file for name, file in files[VALIDATION].items() if name not in files[TRAIN]]
-    if left := len(files[TRAIN]) - len(found.files):
-        found.notes.append(f"files that are also given packed are read from there: {left:,}")
+    if copied:
+        found.notes.append(f"files that are also given packed are read from there: {len(copied):,}")
     if not (found.files or found.packed or may_be_missing):
         raise UserError(f"{sources[0]} holds a run or a model, not data")
     return found
 
 
-def matches(source: str, found: Sources) -> list[Entries]:
+@contextmanager
+def reading(source: str, found: Sources, may_be_missing: bool) -> Iterator[None]:
+    try:
+        with blaming(f"cannot read {source}"):
+            yield
+    except Missing as error:
+        if not may_be_missing:
+            raise
+        found.missing.append(error)
+
+
+def with_splits(groups: dict[str, Entries], everything: bool) -> dict[str, list[tuple[File, str]]]:
+    """The entries of each name with their splits. Names that are splits of one another become one group."""
+    if everything:
+        return {name: [(entry, TRAIN) for entry in entries.values()] for name, entries in groups.items()}
+    families = siblings([name for name in groups if not hub.is_name(name)])
+    joined = {name: (next(iter(family)), split) for family in families for name, split in family.items()}
+    result: dict[str, list[tuple[File, str]]] = {}
+    for name, entries in groups.items():
+        first, split = joined.get(name, (name, TRAIN))
+        splits = splits_of(list(entries)) if split == TRAIN else [split] * len(entries)
+        result.setdefault(first, []).extend(zip(entries.values(), splits, strict=True))
+    return result
+
+
+def matches(source: str, found: Sources, everything: bool) -> dict[str, Entries]:
     """Braces name each of their alternatives outright."""
     if not source:
         raise UserError("the name of a data file is empty")
     if hub.is_name(source):
         splits = hub.files_by_split(source).items()
-        return [{f"{split}/{number}": file for split, files in splits for number, file in enumerate(files)}]
+        return {source: {f"{split}/{number}": file for split, files in splits for number, file in enumerate(files)}}
     source = os.path.expanduser(source)  # noqa: PTH111 (Path's raises on an unknown user)
     folder, rest = storage.literal_start(source)
     try:
         names = [source] if os.path.lexists(source) else [folder + name for name in braceexpand(rest)]
     except ValueError as error:
         raise UserError(f"{source}: no such file, and its braces do not match") from error
-    groups = each(named, names, remote=storage.is_remote(source))
+    groups = each(partial(named, everything=everything), names, remote=storage.is_remote(source))
     found.notes += [note for _, notes in groups for note in notes]
-    return [entries for entries, _ in groups]
+    return {storage.absolute(name).rstrip("/"): entries for name, (entries, _) in zip(names, groups, strict=True)}
 
 
-def named(name: str) -> tuple[Entries, list[str]]:
+def named(name: str, everything: bool) -> tuple[Entries, list[str]]:
     """What a name or a glob stands for, and notes on it."""
     name, notes = storage.checked(name).rstrip("/") or "/", list[str]()
     if exact := storage.look_up(name) or storage.look_up(f"{name}.bin"):  # Megatron names a dataset by its prefix
@@ -135,39 +163,37 @@ def named(name: str) -> tuple[Entries, list[str]]:
         entries = [entry for hit in hits for entry in (folders.contents(hit, notes) if hit.is_folder else [hit])]
         if not entries:
             raise Missing(f"{name}: no file matches")
-    entries = folders.without_packed_copies(folders.one_snapshot(entries, notes), notes)
+    if not everything:
+        entries = folders.without_packed_copies(folders.one_snapshot(entries, notes), notes)
     return {entry.location.removeprefix(top).lstrip("/"): entry for entry in entries}, notes
 
 
-def in_use(entries: Entries, found: Sources, scoring: bool) -> Iterator[tuple[File, str]]:
+def in_use(members: list[tuple[File, str]], found: Sources, scoring: bool) -> Iterator[tuple[File, str]]:
     """The entries that are read, each for training or for validation. What becomes of the others is noted."""
-    paths: dict[str, list[str]] = {}
-    for path, split in zip(entries, splits_of(list(entries)), strict=True):
-        paths.setdefault(split, []).append(path)
+    entries: dict[str, list[File]] = {}
+    for entry, split in members:
+        entries.setdefault(split, []).append(entry)
 
     def shown(split: str) -> str:
-        return entries[paths[split][0]].name + (f" and {len(paths[split]) - 1:,} more" if len(paths[split]) > 1 else "")
+        first, *others = entries[split]
+        return first.name + (f" and {len(others):,} more" if others else "")
 
     uses = {TRAIN: TRAIN, VALIDATION: VALIDATION}
-    if len(paths) > 1 and scoring:
-        uses = {VALIDATION if VALIDATION in paths else TEST: TRAIN}
-    elif len(paths) > 1 and TRAIN not in paths:
+    if len(entries) > 1 and scoring:
+        uses = {VALIDATION if VALIDATION in entries else TEST: TRAIN}
+    elif len(entries) > 1 and TRAIN not in entries:
         raise UserError(
-            f"{entries[paths[VALIDATION][0]].location} is of a validation split, beside a test split and none for "
+            f"{entries[VALIDATION][0].location} is of a validation split, beside a test split and none for "
             "training. To train on one of them, name it"
         )
-    elif len(paths) > 1:
+    elif len(entries) > 1:
         fates = {
             VALIDATION: "the validation split ({}) is the held-out part",
             TEST: "the test split ({}) is not read",
             OTHER: "what lies beside the splits ({}) is not read",
         }
-        found.notes += [fate.format(shown(split)) for split, fate in fates.items() if split in paths]
-    for split, group in paths.items():
-        if split in uses:
-            yield from ((entries[path], uses[split]) for path in group)
-        else:
-            found.unread += [entries[path] for path in group]
+        found.notes += [fate.format(shown(split)) for split, fate in fates.items() if split in entries]
+    return ((entry, uses[split]) for split, group in entries.items() if split in uses for entry in group)
 
 
 def checked_file(file: File) -> File:

@@ -14,7 +14,7 @@ from functools import partial
 import numpy as np
 import pyarrow as pa
 
-from dsprune.data import arrow, megatron, parquet, readers, storage
+from dsprune.data import arrow, megatron, parquet, passing, readers, storage
 from dsprune.data.documents import CHARACTERS_PER_TOKEN, Document, Text, Tokens, estimated_tokens
 from dsprune.data.formats import format_of, named_errors
 from dsprune.data.storage import File
@@ -94,8 +94,10 @@ class Spreader:
                 yield from self.by_bytes(file, tokens, partial(self.lines_in, file))
             elif self.total_bytes >= FEWEST_PLACES * file.size and self.is_costly(file):
                 yield from self.start_of(read_file(file, self.field), tokens)  # the files are places enough
-            else:
+            elif kind == "npy":
                 yield from self.by_reading(file, tokens)
+            else:
+                yield from self.in_one_pass(file, tokens)
 
     def is_costly(self, file: File) -> bool:
         return min(self.total_bytes, self.places * file.size) > self.cheap_bytes
@@ -106,20 +108,32 @@ class Spreader:
         if total <= tokens:
             yield from read_file(file, self.field)
             return
-        count, passed = math.ceil(tokens / self.least), 0.0
+        passed = 0.0
 
-        def stretch_of(document: Document) -> int:
+        def placed(document: Document) -> tuple[float, passing.Unread]:
             nonlocal passed
             before, passed = passed, passed + cost(document)
-            return int(before * count / total)
+            return before, lambda: [document]
+
+        yield from self.by_places(map(placed, read_file(file, self.field)), total, tokens)
+
+    def in_one_pass(self, file: File, tokens: float) -> Iterator[Document]:
+        return self.by_places(passing.placed_records(file, self.field), file.size + 1, tokens)
+
+    def by_places(
+        self, records: Iterable[tuple[float, passing.Unread]], end: float, tokens: float
+    ) -> Iterator[Document]:
+        """The first records of each stretch. Their places rise from 0 to below `end`."""
+        count = math.ceil(tokens / self.least)
 
         def stretches() -> Iterator[tuple[float, Take]]:
             last = -1
-            for number, documents in itertools.groupby(read_file(file, self.field), stretch_of):
+            for number, some in itertools.groupby(records, lambda record: int(record[0] * count / end)):
+                documents = (document for _, read in some for document in read())
                 yield (number - last) * tokens / count, partial(self.start_of, documents)
                 last = number
 
-        yield from self.spread(stretches(), 0)
+        return self.spread(stretches(), 0)
 
     def by_row_groups(self, file: File, tokens: float) -> Iterator[Document]:
         """Large groups are costly to open, so fewer of them give more each."""
@@ -192,13 +206,8 @@ def has_lines(file: File) -> bool:
     kind = format_of(file.name)[0]
     if kind not in ("text", "jsonl", "json"):
         return False
-    head = storage.read_range(file.location, 0, min(file.size, SMALL_BYTES // 16)).removeprefix(b"\xef\xbb\xbf")
-    first, *others = LINE_END.split(head.lstrip(), 1)
-    if head.startswith((b"\xff\xfe", b"\xfe\xff")):
-        return False
-    return kind == "text" or (
-        first.startswith(b"{") and (kind == "jsonl" or bool(others and first.rstrip().endswith(b"}")))
-    )
+    head = passing.head_of(storage.read_range(file.location, 0, min(file.size, SMALL_BYTES // 16)))
+    return head.encoding.startswith("utf-8") and (kind == "text" or passing.has_a_record_a_line(kind, head))
 
 
 def line_start(file: File, place: int, latest: int) -> int:

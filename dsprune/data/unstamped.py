@@ -5,7 +5,7 @@ import re
 from collections.abc import Iterable
 from contextlib import closing
 from pathlib import Path
-from posixpath import basename
+from posixpath import basename, commonprefix
 from typing import Any
 
 import numpy as np
@@ -20,8 +20,10 @@ from dsprune.data.in_place import AnyShard
 from dsprune.data.likeness import Likeness
 from dsprune.data.packed import KINDS, Packed
 from dsprune.data.sources import Sources
+from dsprune.data.splits import splits_of
 from dsprune.data.spreading import read_file
 from dsprune.data.storage import File
+from dsprune.errors import UserError
 
 MAX_TOKENS = 2**22  # of each kind of training shard that are searched
 ENDING_LETTERS, NEARBY_LETTERS = 32, 2**15
@@ -38,12 +40,21 @@ def given(source: dict[str, Any]) -> list[str]:
     return re.split(r" (?=/|\w+://)", source["name"])
 
 
+def has_splits(found: Sources) -> bool:
+    locations = [storage.absolute(file.location) for file in found.files] + list(found.packed)
+    top = commonprefix(locations).rpartition("/")[0]
+    try:
+        return len(set(splits_of([location.removeprefix(f"{top}/") for location in locations]))) > 1
+    except UserError:  # their names leave it in doubt
+        return False
+
+
 def difference(
     folder: Path, source: dict[str, Any], found: Sources, tokenizer: Any, field: str | None, *, may_lack: bool
 ) -> str | None:
     """What tells that `found` is other data. If nothing does, `source` learns where its files in place are."""
-    files = [file for file in found.files + found.validation if not set(Path(file.name).suffixes) & {*NOT_READ_THEN}]
-    now = {(file.name, file.size): storage.absolute(file.location) for file in files + found.unread}
+    files = [file for file in found.files if not set(Path(file.name).suffixes) & {*NOT_READ_THEN}]
+    now = {(file.name, file.size): storage.absolute(file.location) for file in files}
     packed_copy = None
     for part in filter(is_own, source["parts"]):
         if not (packed := opened(folder, part)).in_place:
@@ -62,7 +73,7 @@ def difference(
     copy = Copy(packed_copy, Likeness(Encoder(tokenizer).backend))
     if stranger := next((file for file in (files if copy.is_whole else files[:1]) if not copy.has(file, field)), None):
         return f"{stranger.location} has changed, or is not among the data that this run began with"
-    is_all_there = copy.is_whole and files and not (found.missing or found.unread)
+    is_all_there = copy.is_whole and files and not found.missing
     if is_all_there and copy.documents_found < sum(packed_copy.documents.values()):
         return f"{found.title} has fewer documents than this run began with"
     return None

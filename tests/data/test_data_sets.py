@@ -13,6 +13,7 @@ from flask import Flask, abort, request, send_file
 from werkzeug.serving import make_server
 
 from dsprune.data import Imaging, absolute, check_sources, preparing, spreading, storage
+from dsprune.data.sources import find
 from dsprune.errors import UserError
 from tests import tiny, tiny_vision
 from tests.data.helpers import corpus, documents, jsonl, notes, parquet, texts, turns, use
@@ -186,13 +187,29 @@ def test_a_saved_data_set_is_its_records(tmp_path, monkeypatch):
         use(tmp_path / "saved", run=tmp_path / "run").fingerprint
         == corpus(tmp_path, {"a.jsonl": jsonl(records)}).fingerprint
     )
+    monkeypatch.setitem(sys.modules, "datasets", None)
     shard = next((tmp_path / "saved").glob("data-*"))
     shard.write_bytes(shard.read_bytes()[:-500])
-    with pytest.raises(UserError, match=r"cannot read the data set in .*saved"):
+    with pytest.raises(UserError, match=f"{shard.name}: the file is cut off"):
+        use(tmp_path / "saved", run=tmp_path / "run")
+    shard.unlink()
+    with pytest.raises(UserError, match=f"{shard.name}: no such file"):
         check_sources([str(tmp_path / "saved")])
+
+
+def test_a_name_on_the_hub_needs_the_library(hub, monkeypatch):
     monkeypatch.setitem(sys.modules, "datasets", None)
     with pytest.raises(UserError, match=r"`tools/setup\.sh datasets` or `pip install datasets`"):
-        check_sources([str(tmp_path / "saved")])
+        check_sources(["owner/splits"])
+
+
+def test_an_arrow_file_in_a_store_is_sampled_in_one_pass(tmp_path, monkeypatch):
+    datasets.Dataset.from_dict({"text": HUGE}).save_to_disk(tmp_path)
+    files, fetch, fetched = find([str(tmp_path)]).files, storage._fetch, []
+    monkeypatch.setattr(storage, "_fetch", lambda *where: fetched.append(where[2]) or fetch(*where))
+    sample = list(spreading.Spreader(files, None, 8000, None).in_one_pass(files[0], 8000))
+    assert {int(document.text[:5]) // 1000 for document in sample} == set(range(8))
+    assert sum(fetched) <= files[0].size
 
 
 def test_a_saved_dictionary_has_its_splits_and_a_large_one_is_sampled(tmp_path, monkeypatch):

@@ -4,6 +4,7 @@ import shutil
 import pytest
 
 from dsprune.data import index, inspect, pack
+from dsprune.data.sources import find
 from dsprune.data.splits import splits_of
 from dsprune.errors import UserError
 from tests import tiny
@@ -28,6 +29,17 @@ def everything(data):
         {"0.jsonl": "train", "1.jsonl": "train", "2.jsonl": "train", "val.jsonl": "validation"},
         {"alpaca.json": "train", "alpaca_test.json": "test"},
         {"contest.txt": "train", "devices.txt": "train", "latest.txt": "train", "the test pilot.txt": "train"},
+        {"alpaca_train.json": "train", "alpaca_test.json": "test", "a.md": "train", "b.md": "train", "c.txt": "train"},
+        {"sft_test.jsonl": "test", "sft_00.jsonl": "train", "sft_01.jsonl": "train"},
+        {"chat_train_sft.jsonl": "train", "chat_test_gen.jsonl": "test"},
+        {"trainset/a.jsonl": "train", "testset/a.jsonl": "test", "devdata/a.jsonl": "validation"},
+        {"TrainData.csv": "train", "TestData.csv": "test"},
+        {"train.jsonl": "train", "heldout.jsonl": "test", "holdout.jsonl": "test", "held_out.jsonl": "test"},
+        {"train-text-00000.tar": "train", "held-out-text-00000.tar": "train"},
+        dict.fromkeys(["a.md", "b.md", "c.md", "training.md", "testing.md"], "train"),
+        {"train/a.md": "train", "test/a.md": "test"},
+        {"wiki.jsonl": "train", "unit_test_generation.jsonl": "train"},
+        {"web.jsonl": "train", "dev-notes.md": "train", "dev-diary.txt": "train"},
         {"train.jsonl": "train", "more.jsonl": "train"},
         {"test-0.jsonl": "train", "test-1.jsonl": "train"},
     ],
@@ -61,7 +73,8 @@ def test_without_a_validation_split_and_with_one_named_outright(tmp_path):
     write(tmp_path / "in", {"train.jsonl": texts(TRAIN), "test.jsonl": texts(TEST)})
     assert everything(use(tmp_path / "in", run=tmp_path / "a")) == sorted(TRAIN)
     assert everything(use(tmp_path / "in/test.jsonl", run=tmp_path / "b")) == sorted(TEST)
-    assert everything(use(tmp_path / "in/{train,test}.jsonl", run=tmp_path / "c")) == sorted(TRAIN + TEST)
+    both = tmp_path / "in/train.jsonl", tmp_path / "in/test.jsonl"
+    assert set(everything(use(*both, run=tmp_path / "c", weights=[1, 1]))) == {*TRAIN, *TEST}
     assert everything(use(tmp_path / "in", run=tmp_path / "d", scoring=True)) == sorted(TEST)
     write(tmp_path / "in", {"dev.jsonl": texts(VALIDATION)})
     assert everything(use(tmp_path / "in", run=tmp_path / "d", scoring=True)) == sorted(VALIDATION)
@@ -71,6 +84,28 @@ def test_without_a_validation_split_and_with_one_named_outright(tmp_path):
     (tmp_path / "in/train.jsonl").unlink()
     with pytest.raises(UserError, match="none for training"):
         use(tmp_path / "in", run=tmp_path / "e")
+
+
+def test_a_name_that_may_be_a_split_is_refused():
+    with pytest.raises(UserError, match=r"gsm8k_test\.jsonl may be .* like web\.jsonl"):
+        splits_of(["gsm8k_test.jsonl", "web.jsonl"])
+
+
+@pytest.mark.parametrize("form", ["{}.jsonl", "sft_{}.jsonl", "{}/a.jsonl"])
+def test_splits_that_the_shell_has_named(tmp_path, form):
+    test, train, dev = write(tmp_path / "in", {form.format(it): texts(TEST) for it in ("test", "train", "dev")})
+    web, other = write(tmp_path, {"in/web.jsonl": texts(TRAIN), "else/where/test.jsonl": texts(TRAIN)})
+    found = find([dev, test, train, web, other])
+    assert [[it.location for it in files] for files in (found.files, found.validation)] == [[train, web, other], [dev]]
+    assert "the test split" in found.notes[1]
+    assert [it.location for it in find([test, web]).files] == [test, web]
+    assert [it.location for it in find([test, train], scoring=True).files] == [test]
+
+
+def test_the_cache_of_the_datasets_library(tmp_path):
+    names = ["dataset_info.json", "gsm8k-train.arrow", "gsm8k-test.arrow", *(f"cache-{at}.arrow" for at in "abc")]
+    write(tmp_path, dict.fromkeys(names, NEVER_OPENED))
+    assert [file.name for file in find([str(tmp_path)]).files] == ["gsm8k-train.arrow"]
 
 
 @pytest.mark.parametrize("below", ["", "snapshots", "snapshots/*/*.jsonl"])
@@ -98,13 +133,23 @@ def test_packed_copies_runs_and_models_in_the_data_folder_are_passed_over(tmp_pa
     assert everything(use(folder / below, run=folder / "run", begun=True)) == sorted(TRAIN)
 
 
-def test_a_released_packed_folder_is_a_copy_only_beside_enough_data(tmp_path, released):
-    tokenizer = tiny.tokenizer(tiny.CHAT_TEMPLATE, adds_bos=True)
-    write(tmp_path / "in", {os.fsdecode(b"caf\xe9.txt"): b"A remark."})
-    shutil.move(released / "packed", tmp_path / "in")
-    assert use(tmp_path / "in", run=tmp_path / "a", tokenizer=tokenizer).has_conversations
-    shutil.move(released / "text.jsonl", tmp_path / "in")
-    assert not use(tmp_path / "in", run=tmp_path / "b", tokenizer=tokenizer).has_conversations
+def test_a_packed_folder_is_left_out_only_if_it_is_known_to_be_a_copy(tmp_path, released):
+    folder, raw = tmp_path / "in", {"a.jsonl": texts(TRAIN), "b.jsonl": texts(TEST)}
+    pack(write(tmp_path / "raw", raw), TEXT, folder / "new")
+    shutil.move(released / "packed", folder / "old")
+    for files, expected in (
+        ({"a.jsonl": texts(LINES * 9), os.fsdecode(b"caf\xe9.txt"): b"A remark."}, (2, ["new", "old"])),
+        ({"a.jsonl": raw["a.jsonl"]}, (1, ["new", "old"])),
+        (raw, (3, ["old"])),
+    ):
+        write(folder, files)
+        found = find([str(folder)])
+        assert (len(found.files), [path.rpartition("/")[2] for path in found.packed]) == expected
+
+
+def test_an_index_beside_its_files_is_left_out(tmp_path):
+    index(write(tmp_path, in_every_layout(TRAIN)["parquet text"]), TEXT, tmp_path / "index")
+    assert not find([str(tmp_path)]).packed
 
 
 def test_packed_data_beside_other_raw_files_is_used_and_its_own_are_read_once(tmp_path):

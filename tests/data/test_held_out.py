@@ -113,6 +113,13 @@ def test_a_family_stays_on_one_side(monkeypatch):
     assert families["train"] == set(range(1, 501)) - families["held-out"]
 
 
+def test_only_short_runs_of_bytes_are_remembered():
+    likeness = Likeness(TEXT.backend_tokenizer)
+    for text in "ሁ", "ሁሂ" * 75:
+        assert likeness.letters(np.array(TEXT.encode(text))) == text
+    assert likeness.joined.cache_info().currsize == 1
+
+
 LONG = [" ".join(tiny.sentences(30, seed)) for seed in range(20)]
 
 

@@ -137,3 +137,19 @@ def test_a_released_run_notices_an_edit_and_says_that_it_has_a_test_split(releas
     assert "test splits" not in notes(resume(released, "stopped-cocurve", ["text.jsonl"]))
     write(released / "in", {"train.jsonl": texts(lines), "test.jsonl": (released / "chats.jsonl").read_bytes()})
     assert "trained on validation and test splits" in notes(resume(released, "stopped-prune", ["in"]))
+
+
+@pytest.mark.parametrize(
+    ("first", "second", "most"),
+    [
+        ("test.jsonl", "train.jsonl", 8192),
+        ("test.jsonl", "validation.jsonl", 2**22),
+        ("gsm8k_test.jsonl", "web.jsonl", 2**22),
+        ("datasets--a--b/snapshots/1/a.jsonl", "datasets--a--b/snapshots/2/a.jsonl", 2**22),
+    ],
+)
+def test_a_released_run_goes_on_with_files_that_a_new_one_leaves_out(released, monkeypatch, first, second, most):
+    monkeypatch.setattr("dsprune.data.unstamped.MAX_TOKENS", most)
+    lines, recorded = tiny.sentences(600), json.loads((released / "stopped-cocurve/run.json").read_text())["data"]
+    write(released / "in", {first: texts(lines[:500]), second: texts(lines[500:])})
+    assert resume(released, "stopped-cocurve", ["in"]).fingerprint == recorded

@@ -5,12 +5,12 @@ from collections import Counter
 
 import pytest
 
-from dsprune.data import inspect, inspection, preparing, selection, spreading, storage
+from dsprune.data import inspect, inspection, json_records, preparing, selection, spreading, storage
 from dsprune.data.documents import Conversation, Text
 from dsprune.data.encoding import Encoder
 from dsprune.data.sources import find
 from dsprune.errors import UserError
-from tests.data.helpers import TEXT, chats, corpus, megatron, parquet, stored_text, texts, write
+from tests.data.helpers import TEXT, chats, corpus, megatron, parquet, stored_text, tar, texts, write
 
 TOPICS = "abcdefghij"
 LINES = [f"<{topic}{number:04}> {'é' * 32}" for topic in TOPICS for number in range(2000)]
@@ -25,6 +25,9 @@ FORMS = {
     "one row group": lambda: {"a.parquet": parquet(10**6, text=LINES)},
     "gzip": lambda: {"a.jsonl.gz": gzip.compress(texts(LINES), 1)},
     "array": lambda: {"a.json": json.dumps([{"text": line} for line in LINES]).encode()},
+    "csv": lambda: {"a.csv": "\n".join(["text", *LINES]).encode()},
+    "compressed text": lambda: {"a.txt.gz": gzip.compress("\n".join(LINES).encode(), 1)},
+    "tar": lambda: {"a.tar": tar({f"{at}.txt": " ".join(LINES[at : at + 9]).encode() for at in range(0, 20_000, 9)})},
     "utf-16": lambda: {"a.jsonl": texts(LINES).decode().encode("utf-16")},
 }
 SEEKABLE = list(FORMS)[:7]
@@ -35,6 +38,7 @@ def small_scale(monkeypatch):
     for name, value in {"PLACES": 40, "WINDOW_BYTES": 256, "SMALL_BYTES": 2**14}.items():
         monkeypatch.setattr(spreading, name, value)
     monkeypatch.setattr(preparing, "MIN_TOKENS_READ", 0)
+    monkeypatch.setattr("dsprune.data.readers.PASSAGE_CHARACTERS", 512)
 
 
 @pytest.mark.parametrize("form", FORMS)
@@ -49,6 +53,15 @@ def test_a_file_sorted_by_topic_is_sampled_evenly(tmp_path, monkeypatch, form):
     assert "".join(counts) == TOPICS
     assert max(counts.values()) < 1.7 * min(counts.values())
     assert (sum(fetched) < sum(file.size for file in files) / 3) == (form in SEEKABLE)
+    assert sum(fetched) < 1.2 * sum(file.size for file in files) or form == "one row group"
+
+
+@pytest.mark.parametrize("name", ["a.jsonl.gz", "a.json.gz"])
+def test_only_the_chosen_lines_of_a_compressed_file_are_parsed(tmp_path, monkeypatch, name):
+    files, parse, parsed = find(write(tmp_path, {name: gzip.compress(texts(LINES), 1)})).files, json_records.parse, []
+    monkeypatch.setattr(json_records, "parse", lambda *line: parsed.append(line) or parse(*line))
+    sample = list(selection.read_files(files, None, [], 2000))
+    assert 150 < len(sample) <= len(parsed) < 2 * len(sample)
 
 
 def test_uneven_data_that_fits_is_read_whole(tmp_path):
