@@ -16,7 +16,7 @@ from dsprune.data.records import from_record
 from dsprune.data.storage import File
 
 HEAD_BYTES = 2**16
-STEPS, LEAST_STEP_BYTES = 2**12, 2**8
+STEPS, LEAST_STEP_BYTES = 2**12, 2**8  # a file is read in steps so small that they tell places apart
 
 Unread = Callable[[], Iterable[Document]]  # a record, which costs little unless this is called
 
@@ -42,7 +42,7 @@ def placed_records(file: File, field: str | None) -> Iterator[tuple[int, Unread]
     step = max(file.size // STEPS, LEAST_STEP_BYTES)
     with storage.opened(file) as content, Meter(f"sampling {file.name}", file.size, "bytes") as meter:
         followed = Followed(content, step, meter)
-        with decompressed(followed, compression) as stream:
+        with io.BufferedReader(decompressed(followed, compression).detach(), min(8 * step, HEAD_BYTES)) as stream:
             for record in records_in(stream, file.location, field):
                 yield followed.place, record
 
