@@ -47,7 +47,7 @@ def placed_records(file: File, field: str | None) -> Iterator[tuple[int, Unread]
                 yield followed.place, record
 
 
-def records_in(stream: io.BufferedReader, name: str, field: str | None) -> Iterator[Unread]:
+def records_in(stream: "io.BufferedReader[Any]", name: str, field: str | None) -> Iterator[Unread]:
     (kind, compression), beside = format_of(name), Beside(dirname(name))
 
     def documents(records: Iterable[tuple[Any, str]]) -> Iterator[Document]:

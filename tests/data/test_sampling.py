@@ -43,6 +43,8 @@ def small_scale(monkeypatch):
 
 @pytest.mark.parametrize("form", FORMS)
 def test_a_file_sorted_by_topic_is_sampled_evenly(tmp_path, monkeypatch, form):
+    if form in ("compressed text", "tar"):  # their documents are long, and four places a topic would give three or five
+        monkeypatch.setattr(spreading, "PLACES", 80)
     write(tmp_path, FORMS[form]())
     files, fetch, fetched = find([str(tmp_path)]).files, storage._fetch, []
     monkeypatch.setattr(storage, "_fetch", lambda *where: fetched.append(where[2]) or fetch(*where))
