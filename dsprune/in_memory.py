@@ -85,27 +85,34 @@ def _lists_sources(data: Any) -> bool:
     entries = data[:_ENTRIES_LOOKED_AT]
     if all(isinstance(entry, str) for entry in entries):
         return 2 * sum(map(_is_location, entries)) >= len(entries)
-    return not any(_is_chat(entry) or _is_record(entry) for entry in entries)
+    return all(isinstance(entry, str) or _as_record(entry) is None for entry in entries)
 
 
-def _is_record(entry: Any) -> bool:
-    return isinstance(entry, Mapping) and not hasattr(entry, "save_to_disk")  # a DatasetDict is a mapping too
+def _as_record(entry: Any) -> Any:
+    """None for what is no single document."""
+    if isinstance(entry, str):
+        return {"text": entry}
+    if isinstance(entry, Mapping):
+        return None if hasattr(entry, "save_to_disk") else entry  # a DatasetDict is a mapping too
+    if hasattr(entry, "tolist"):
+        return {"input_ids": entry}
+    if not isinstance(entry, list | tuple) or not entry:
+        return None
+    if len(entry) == 2 and all(isinstance(part, str) for part in entry):
+        return {"prompt": entry[0], "response": entry[1]}
+    return {"input_ids": entry} if isinstance(entry[0], int) else {"messages": entry} if is_message(entry[0]) else None
 
 
 def _is_location(text: str) -> bool:
     return bool(_LIKE_A_LOCATION.fullmatch(text) or ("\n" not in text and format_of(text)[0]) or os.path.lexists(text))
 
 
-def _is_chat(entry: Any) -> bool:
-    return isinstance(entry, list | tuple) and bool(entry) and is_message(entry[0])
-
-
 def _write_records(entries: Sequence[Any], path: Path) -> None:
     with path.open("wb") as file:
-        for entry in entries:
-            record = {"text": entry} if isinstance(entry, str) else {"messages": entry} if _is_chat(entry) else entry
-            if isinstance(record, Mapping):
-                record = {key: _from_here(value) if key in IMAGE_FIELDS else value for key, value in record.items()}
+        for number, entry in enumerate(entries, 1):
+            if (record := _as_record(entry)) is None:
+                raise ValueError(f"entry {number} is not a text, a pair, a conversation, a record or token ids.")
+            record = {key: _from_here(value) if key in IMAGE_FIELDS else value for key, value in record.items()}
             file.write(orjson.dumps(record, _as_json, orjson.OPT_APPEND_NEWLINE))
 
 

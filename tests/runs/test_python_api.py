@@ -96,6 +96,8 @@ def test_an_adapter_in_memory_is_merged_and_the_callers_model_is_untouched(train
     [
         (["a.jsonl", "my corpus/b.jsonl", "s3://bucket/*.bin"], ["a.jsonl", "my corpus/b.jsonl", "s3://bucket/*.bin"]),
         (["Some words.", "More words.", "tests"], ["data-1.jsonl"]),
+        ([("Q1", "A1"), ("Q2", "A2")], ["data-1.jsonl"]),
+        ([[5, 6, 7], torch.arange(3)], ["data-1.jsonl"]),
         (["没有空格", "也没有空格"], ["data-1.jsonl"]),
         ([["Some words."], "a.jsonl", [{"text": "A record."}]], ["data-1.jsonl", "a.jsonl", "data-3.jsonl"]),
     ],
