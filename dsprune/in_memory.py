@@ -24,6 +24,7 @@ from dsprune.errors import UserError, blaming
 
 _LIKE_A_LOCATION = re.compile(r"[!-~]{1,1024}")  # no spaces, and no script that does without them
 _ENTRIES_LOOKED_AT = 1000
+_ROLES = "model", "teacher"
 
 
 class InMemory:
@@ -34,9 +35,9 @@ class InMemory:
         self._writers: dict[Path, Any] = {}
 
     def settings(self, given: Mapping[str, Any]) -> dict[str, Any]:
-        if self._tokenizer is not None and not isinstance(given.get("model"), nn.Module):
+        if self._tokenizer is not None and not any(isinstance(given.get(role), nn.Module) for role in _ROLES):
             raise UserError("`tokenizer` goes with a model in memory. A model that is named brings its own.")
-        named = {role: self.model(role, given[role]) for role in ("model", "teacher") if role in given}
+        named = {role: self.model(role, given[role]) for role in _ROLES if role in given}
         return {**given, **named} | ({"data": self.data(given["data"])} if "data" in given else {})
 
     def model(self, role: str, model: Any) -> Any:
@@ -146,7 +147,9 @@ def _write_model(model: Any, tokenizer: Any, folder: Path) -> None:
         raise UserError("The model is quantized. Prune the original model, and quantize the result.")
     twin = copy.deepcopy(model, {id(each): nn.Parameter(each.detach(), False) for each in model.parameters()})
     _merge_adapters(twin)
+    twin.generation_config = type(model.generation_config)()  # one that works may still be refused a save
     twin.save_pretrained(folder)
+    model.generation_config.to_json_file(folder / "generation_config.json")
     tokenizer.save_pretrained(folder)
 
 

@@ -48,7 +48,12 @@ def process_left_as_found() -> Iterator[None]:
         for module, fresh in _LIBRARY_GLOBALS.items():
             found = {name: getattr(sys.modules.get(module), name, value) for name, value in fresh.items()}
             stack.callback(_restore_globals, module, found)
-        stack.enter_context(torch.enable_grad())  # notebooks often switch it off
+        # Notebooks often change these.
+        stack.enter_context(torch.enable_grad())
+        stack.callback(torch.set_default_dtype, torch.get_default_dtype())
+        torch.set_default_dtype(torch.float32)
+        if torch.get_default_device().type != "cpu":
+            stack.enter_context(torch.device("cpu"))
         yield
 
 

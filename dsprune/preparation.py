@@ -75,7 +75,7 @@ def prepare(settings: Settings, run: RunFolder, world: World, dry_run: bool, rev
     placement = Placement(student.architecture, teacher.architecture, world.machine, world.on_main(run.outset))
     with world.agreeing(slow=True):
         settings, goal = settle_goal(settings, student.architecture)
-        if world.is_main and not has_begun:
+        if world.is_main and not (has_begun or settings.fork):
             serving.check_exact(student, settings)
     settings = placement.with_sizes(settings)
     if settings.uses_cocurve:
@@ -110,7 +110,8 @@ def prepare(settings: Settings, run: RunFolder, world: World, dry_run: bool, rev
     text = run.text(settings)
     if settings.tokens:
         if not has_begun:
-            recipe.check_epochs(settings, text.tokens_in(text.rows_per_epoch))
+            spent = placement.outset.tokens if placement.outset else 0
+            recipe.check_epochs(settings, spent, text.tokens_in(text.rows_per_epoch))
         fp8.check(settings, world.device)
         if folder := settings.train.teacher_cache:
             world.on_main(lambda: teacher_cache.claim(Path(folder), settings, teacher), slow=True)

@@ -48,14 +48,14 @@ def seq_len_choices(settings: Settings, student: Architecture, conversations: Se
     return choices
 
 
-def check_epochs(settings: Settings, tokens_per_epoch: float) -> None:
-    """Beyond that, training learns the data by heart."""
-    if (epochs := settings.tokens / tokens_per_epoch) > (most := settings.train.max_epochs):
+def check_epochs(settings: Settings, spent: int, tokens_per_epoch: float) -> None:
+    """Beyond that, training learns the data by heart. A fork has `spent` its parent's tokens."""
+    if (epochs := (settings.tokens - spent) / tokens_per_epoch) > (most := settings.train.max_epochs):
         what, remedy = ("the data", "more --data") if settings.data else ("the model's own text", "--data")
         raise UserError(
             f"--tokens {short(settings.tokens)} would go over {what} {epochs:,.0f} times. It can bear "
-            f"--tokens {int(most * tokens_per_epoch)} ({most:g} epochs). Give that or less, or {remedy}, or raise "
-            "train.max_epochs."
+            f"--tokens {spent + int(most * tokens_per_epoch)} ({most:g} epochs). Give that or less, or {remedy}, "
+            "or raise train.max_epochs."
         )
 
 

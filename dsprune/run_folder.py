@@ -13,7 +13,7 @@ from dsprune.config import Settings
 from dsprune.data import Corpus, Mixture, OwnText
 from dsprune.errors import UserError, blaming
 from dsprune.forking import PARENT
-from dsprune.manifest import Outset
+from dsprune.manifest import Outset, read_manifest
 from dsprune.models.folder import open_model
 from dsprune.models.hub import pinned
 from dsprune.models.identity import changed_parts, config_changes, fingerprint
@@ -39,7 +39,7 @@ class RunFolder:
         self.checkpoints, self.tensorboard, self.model = path / "checkpoints", path / "tensorboard", path / "model"
         self.curvature, self.parent, self.mask = path / "curvature", path / PARENT, path / "mask.json"
         self.report, self.showcase = path / "report.html", path / "showcase.json"
-        self.inputs = path / "inputs"  # what a caller gave in memory, for as long as its call lasts
+        self.inputs = path / ".dsprune-inputs"  # what a caller gave in memory, for as long as its call lasts
         self._lock = path / ".dsprune.lock"
 
     def milestones(self, sparsities: list[float]) -> dict[float, Path]:
@@ -109,11 +109,15 @@ class RunFolder:
         """
         asked, found = _binding(settings.given()), self.record()
         if not (stored := found.get("settings")):
-            if _identity("fork", found.get("asked", {}).get("fork")) != _identity("fork", settings.fork):
+            if not self._has_parent(settings.fork, found.get("asked", {}).get("fork")):
                 _remove_with_partial(self.parent)
             files.write_json(self.marker, {"dsprune_run": FORMAT_VERSION, "asked": asked})
             return settings
         now = settings.flat()
+        if self._has_parent(settings.fork, stored.get("fork")):
+            now["fork"] = stored["fork"]
+        elif settings.fork and settings.fork == stored.get("fork"):
+            self._refuse([f"{settings.fork} is another checkpoint now"])
         self._refuse(_changed_settings(stored, now, asked.keys() | found["asked"].keys()))
         self._refuse([change for role, model in models.items() for change in model_changes(found, role, model)])
         return settings.with_defaults(stored)
@@ -192,6 +196,15 @@ class RunFolder:
                 raise UserError(f"{self.path} was written by a newer dsprune. Upgrade to use it.")
         return record
 
+    def _has_parent(self, named: str | None, before: str | None) -> bool:
+        """Whether `named` is the checkpoint that was forked from `before`, which may have moved or been deleted."""
+        if not (named and before and Path(named).name == Path(before).name):
+            return False
+        own = next(self.checkpoints.glob("step-*-base"), self.parent)
+        with suppress(OSError, ValueError):
+            return read_manifest(Path(named))["sha256"] == read_manifest(own)["sha256"]
+        return Path(named).parts[-3:] == Path(before).parts[-3:]
+
     def _refuse(self, changes: list[str]) -> None:
         if changes:
             raise UserError(
@@ -222,8 +235,6 @@ def _changed_settings(then: Mapping[str, Any], now: Mapping[str, Any], keys: Ite
 
 def _identity(key: str, value: Any) -> Any:
     """What a setting keeps when the project's folder moves."""
-    if key == "fork" and value:
-        return Path(value).parts[-3:]  # the run and its checkpoint, which may have been deleted since
     return bool(value) if key in _LOCATIONS else value
 
 

@@ -114,6 +114,9 @@ def deferred() -> Iterator[Request]:
 
 
 def end_children() -> None:
+    for launcher in _launchers():  # one of the children may be there to let it go on
+        with suppress(psutil.Error):
+            launcher.resume()
     for child in psutil.Process().children(recursive=True):
         with suppress(psutil.Error):
             child.kill()

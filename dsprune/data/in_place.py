@@ -101,7 +101,8 @@ class InPlaceShard:
 
         def load() -> np.ndarray:
             with named_errors(self.location):
-                return text_ids(file.fetch(start, stop, cache), encoder)
+                documents = file.fetch(start, stop, cache)  # 0.1.0 indexed a question beside a null text as empty
+                return text_ids((each for each in documents if not isinstance(each, Conversation)), encoder)
 
         try:
             with blaming("it cannot be decoded"):

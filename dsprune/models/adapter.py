@@ -12,6 +12,7 @@ from dsprune.models.hub import Location
 from dsprune.models.tensor_names import HEAD, WRAPPERS, stock_name, without_parts
 from dsprune.models.weight_files import has_weights
 from dsprune.models.weights import Tensors, stored_tensors
+from dsprune.moving import found_again
 
 ADAPTER_CONFIG, ADAPTER_WEIGHTS = "adapter_config.json", "adapter_model.safetensors"
 _KINDS = "LORA", "IA3", "LOHA", "LOKR"
@@ -70,6 +71,8 @@ class Adapter:
         starts = [Path(), *([] if self.location.commit else [folder.absolute(), *folder.absolute().parents])]
         paths = (start / Path(named).expanduser() for start in starts)
         here = next((str(path) for path in paths if (path / "config.json").is_file()), named)
+        if not self.location.commit:  # peft records an absolute path, and the two may have moved together
+            here = found_again(here, folder, lambda path: has_weights(Path(path)))
         try:
             base = Location.of(here, "config.json", ADAPTER_CONFIG, revision=self.fields.get("revision"))
         except UserError as error:

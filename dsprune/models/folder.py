@@ -17,7 +17,6 @@ from dsprune.models.hub import Location
 from dsprune.models.merging import import_peft, merged
 from dsprune.models.projections import from_stock, stock_parts
 from dsprune.models.source import ModelSource
-from dsprune.models.tensor_names import stock_name as stock_name
 from dsprune.models.weight_files import as_stock_tensors, read_weights, types_of
 from dsprune.models.weights import Tensors
 

@@ -5,7 +5,7 @@ from contextlib import contextmanager, suppress
 from pathlib import Path
 from typing import Any, NamedTuple
 
-from huggingface_hub import snapshot_download
+from huggingface_hub import constants, snapshot_download
 from huggingface_hub.errors import LocalEntryNotFoundError
 from huggingface_hub.utils.tqdm import tqdm
 
@@ -60,10 +60,19 @@ def _snapshot(name: str, revision: str | None, patterns: tuple[str, ...]) -> Pat
     with blaming(f"{name} is not a folder here, and cannot be fetched from the Hugging Face Hub"):
         try:
             return Path(snapshot_download(name, revision=revision, allow_patterns=list(patterns), tqdm_class=bar))
-        except Exception as error:  # each version of the library reports a Hub that is out of reach in its own way
-            if getattr(error, "errno", None):  # such as a full disk
+        except Exception as error:
+            if not _is_out_of_reach(error):  # a refusal or a full disk would leave the model without some of its files
                 raise
             # from_pretrained caches only what it needs, which may be all that we do.
             with suppress(LocalEntryNotFoundError):
                 return Path(snapshot_download(name, revision=revision, allow_patterns=[], local_files_only=True))
             raise
+
+
+def _is_out_of_reach(error: BaseException | None) -> bool:
+    """The library's HTTP client, and with it the class of the error, differs from one version to the next."""
+    names = []
+    while error:
+        names.append(type(error).__name__)
+        error = error.__cause__
+    return constants.HF_HUB_OFFLINE or any(name.startswith(("Connect", "Offline", "Proxy")) for name in names)

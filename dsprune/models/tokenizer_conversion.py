@@ -4,6 +4,7 @@ Each function adds to `config`, the folder's tokenizer_config.json, what the fil
 """
 
 import re
+from importlib.util import find_spec
 from pathlib import Path
 from typing import Any
 
@@ -19,6 +20,8 @@ _Piece = _Model.SentencePiece
 def from_tekken(path: Path, config: dict[str, Any]) -> Tokenizer:
     from transformers.integrations.mistral.tokenizer import convert_tekken_tokenizer  # imports mistral-common
 
+    if not (find_spec("mistral_common") or config.get("chat_template") or any(path.parent.glob("chat_template.*"))):
+        raise ValueError("its chat template comes from a package that is missing: pip install mistral-common")
     converted = convert_tekken_tokenizer(str(path))
     for key, value in (converted.special_tokens_map | {"chat_template": converted.chat_template}).items():
         config[key] = config.get(key) or value

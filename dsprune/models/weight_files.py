@@ -14,7 +14,15 @@ from dsprune.models.weights import TYPE_NAMES, Tensors, stored_tensors
 
 WEIGHTS = "model.safetensors"
 WEIGHT_INDEX = "model.safetensors.index.json"
-_BUFFERS = ("rotary_emb.inv_freq", ".attn.bias", ".attn.masked_bias", ".position_ids")  # that old versions saved
+# That old versions saved.
+_BUFFERS = (
+    "rotary_emb.inv_freq",
+    "rotary_emb.cos_cached",
+    "rotary_emb.sin_cached",
+    ".attn.bias",
+    ".attn.masked_bias",
+    ".position_ids",
+)
 
 
 def has_weights(folder: Path) -> bool:

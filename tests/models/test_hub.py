@@ -63,3 +63,24 @@ def test_an_adapter_on_the_hub_finds_its_base_at_its_revision(cache):
         torch.testing.assert_close(our_logits("some/adapter"), tuned(IDS).logits)
     assert revisions == {"some/adapter": NEW, "some/base@first": OLD}
     assert open_tokenizer("some/adapter").encode("<s>") == [0]
+
+
+def test_a_download_that_is_refused_does_not_leave_a_model_without_some_files(cache, monkeypatch):
+    def busy(name, **options):
+        if "local_files_only" in options:
+            return snapshot_download(name, **options)
+        raise OSError("429 Too Many Requests")
+
+    monkeypatch.setattr("huggingface_hub.constants.HF_HUB_OFFLINE", False)
+    monkeypatch.setattr("dsprune.models.hub.snapshot_download", busy)
+    with pytest.raises(UserError, match="429"):
+        open_model("some/base")
+
+
+@torch.no_grad()
+def test_an_adapter_that_has_moved_with_its_base_finds_it(tmp_path):
+    tiny.save(tiny.model(), tmp_path / "base")
+    tuned = peft.get_peft_model(tiny.model(), peft.LoraConfig(init_lora_weights=False))
+    tuned.save_pretrained(folder := tmp_path / "adapter")
+    edit_json(folder / "adapter_config.json", base_model_name_or_path="/gone/project/base")
+    torch.testing.assert_close(our_logits(str(folder)), tuned(IDS).logits)

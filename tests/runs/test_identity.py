@@ -113,3 +113,13 @@ def test_a_run_keeps_the_revision_that_it_began_with(moved, monkeypatch):
     publish("b" * 40)
     assert dsprune.prune(out="run", **JOB | {"model": "owner/name"})["kl"] == summary["kl"]
     assert dsprune.evaluate("run", dtype="float32")["kl"] == pytest.approx(summary["kl"], rel=1e-3)
+
+
+def test_a_fork_knows_its_parent_by_content():
+    checkpoint, more = "checkpoints/step-000000020-recover-end", {"out": "fork", "tokens": 23 * 128}
+    summary = dsprune.prune(fork=f"finished/{checkpoint}", **more)
+    Path("finished").rename("renamed")
+    assert dsprune.prune(fork=f"renamed/{checkpoint}", **more)["kl"] == summary["kl"]
+    dsprune.prune(out="finished", seed=1, **JOB)
+    with pytest.raises(dsprune.UserError, match="is another checkpoint now"):
+        dsprune.prune(fork=f"finished/{checkpoint}", **more)

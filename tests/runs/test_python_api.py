@@ -17,6 +17,7 @@ import dsprune
 from dsprune.data.attachments import Beside
 from dsprune.data.readers import read
 from dsprune.in_memory import InMemory
+from dsprune.run_folder import RunFolder
 from tests import launch, tiny
 from tests.runs.reading import load
 
@@ -54,7 +55,7 @@ def test_what_is_in_memory_gives_the_model_that_files_give(trained, text, from_f
     for _ in "run", "finished":
         summary = dsprune.prune(model, tokenizer=tokenizer, data=data, out=tmp_path, **JOB)
     assert weights(tmp_path) == weights(from_files)
-    assert not (tmp_path / "inputs").exists()
+    assert not RunFolder(tmp_path).inputs.exists()
     if holder == "texts":
         with pytest.raises(dsprune.UserError, match="in memory, and keeps no copy"):
             dsprune.evaluate(tmp_path)
@@ -74,6 +75,7 @@ def test_an_adapter_in_memory_is_merged_and_the_callers_model_is_untouched(train
     targets = ["q_proj", "down_proj", "lm_head"]  # the head is tied to the embeddings, which must not change with it
     config = peft.LoraConfig(r=2, target_modules=targets, modules_to_save=["model.norm"], init_lora_weights=False)
     model = load(trained)
+    model.generation_config.temperature = 0.6  # with do_sample off, which transformers refuses to save
     if how == "merged":
         config.target_modules.remove("lm_head")
     if how == "injected":
@@ -143,8 +145,11 @@ def state():
 
 prune, job = dsprune.prune, json.loads(sys.argv[-1])
 before = state()
+torch.set_default_dtype(torch.bfloat16)
 with torch.no_grad():
     prune(**job)
+assert torch.get_default_dtype() == torch.bfloat16
+torch.set_default_dtype(torch.float32)
 assert state() == before
 model = transformers.AutoModelForCausalLM.from_pretrained(job["out"] + "/model", trust_remote_code=True)
 if "RANK" in os.environ:  # on the launcher's own port

@@ -15,6 +15,8 @@ _SPLIT_MODELS = {
 
 
 def holds(folder: Path) -> bool:
+    if (folder / "adapter_model.safetensors").exists():  # a trainer leaves DeepSpeed's files beside it
+        return False
     if any(folder.glob(_MODEL_STATES)) or _tags(folder):
         return True
     # Published models often keep that file after the folder that it names has been deleted.
