@@ -30,11 +30,12 @@ def showcase(dense: ModelSource, pruned: ModelSource, device: torch.device) -> d
     prompts = _REQUESTS if chats else _OPENINGS
     rows = [_as_request(tokenizer, prompt) if chats else tokenizer.encode(prompt) for prompt in prompts]
     models = [load_for_serving(source, getattr(torch, dtype), device) for source in (dense, pruned)]
+    speeds = serving_speeds(models, device)  # first: Qwen2.5-VL keeps offsets from a batch, which break a smaller one
     written = [_continued(model, tokenizer, rows, dense.architecture.positions, device) for model in models]
     return {
         "device": torch.cuda.get_device_name(device) if device.type == "cuda" else "CPU",
         "dtype": dtype,
-        **dict(zip(("dense", "pruned"), serving_speeds(models, device), strict=True)),
+        **dict(zip(("dense", "pruned"), speeds, strict=True)),
         "samples": [
             dict(zip(("prompt", "dense", "pruned"), each, strict=True)) for each in zip(prompts, *written, strict=True)
         ],
