@@ -14,7 +14,7 @@ import torch._functorch.config
 from dsprune.parallel.hardware import restore_allocator
 
 # The globals that a run sets, by module, with their values in a module that has only just been imported.
-_LIBRARY_GLOBALS = {
+_LIBRARY_GLOBALS: dict[str, dict[str, object]] = {
     "deepspeed.comm.comm": {"cdb": None},
     "deepspeed.utils.groups": {"mpu": None, "mesh_device": None, "_WORLD_GROUP": None},
     "deepspeed.utils.nvtx": {"enable_nvtx": True},

@@ -36,7 +36,7 @@ def claim(folder: Path, settings: Settings, teacher: ModelSource) -> None:
         raise UserError(f"train.top_k cannot be {train.top_k}: a rank has only {vocabulary // settings.tp} tokens.")
     if (rows := settings.distill_tokens // settings.seq_len) > MOST_ROWS:
         raise UserError(f"train.teacher_cache holds up to {MOST_ROWS:,} rows, and this run has {rows:,}.")
-    ours = {"format_version": FORMAT_VERSION, "top_k": train.top_k, "dtype": settings.dtype}
+    ours: dict[str, object] = {"format_version": FORMAT_VERSION, "top_k": train.top_k, "dtype": settings.dtype}
     ours |= {"fp8_teacher": train.fp8_teacher, "max_pixels": settings.images.max_pixels}
     with blaming(f"Cannot use {folder} as train.teacher_cache"):
         if not (folder / _MARKER).exists():

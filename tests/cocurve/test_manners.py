@@ -68,6 +68,6 @@ def test_nothing_is_deleted_while_it_is_open_and_all_follows_the_umask(trained, 
     finally:
         os.umask(umask)
     assert {".activations-0", "round-1", ".step-000000002.partial"} <= {path.parent.name for path in modes}
-    assert not still_open
+    assert still_open == [str(tmp_path / "run/.data.lock")]  # deleted while held, or another could take it, and closed
     modes |= {path: stat.S_IMODE(path.stat().st_mode) for path in tmp_path.rglob("*") if path.is_file()}
     assert {path: oct(mode) for path, mode in modes.items() if mode != 0o664} == {}

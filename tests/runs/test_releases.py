@@ -86,8 +86,8 @@ def test_reports_and_scores(released):
         json.loads((released / "untrained/summary.json").read_text())["kl"], rel=1e-3
     )
     for run in "calibrated", "cached":  # on packed and indexed data
-        rows = Corpus(released / run / "data").held_out(64, 65536).input_ids
-        expected = kl(load(f"{run}/model"), load("dense"), rows)
+        rows = Corpus(released / run / "data").held_out(64, 65536)
+        expected = kl(load(f"{run}/model"), load("dense"), rows.input_ids, rows.loss_mask)
         assert dsprune.evaluate(run, dtype="float32")["kl"] == pytest.approx(expected, rel=1e-3)
 
 

@@ -128,7 +128,7 @@ def test_without_the_dense_model_the_rest_is_shown(runs, tmp_path):
     record = json.loads((copy / "run.json").read_text())
     record["settings"]["model"] = str(tmp_path / "gone")
     (copy / "run.json").write_text(json.dumps(record))
-    assert "The dense model cannot be opened here" in Page(dsprune.write_report(copy)).text
+    assert "The dense model is not at hand" in Page(dsprune.write_report(copy)).text
 
 
 def test_bad_input_is_refused(runs, tmp_path):
