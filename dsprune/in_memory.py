@@ -5,7 +5,6 @@ import copy
 import io
 import os
 import re
-import sys
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager, nullcontext
 from functools import partial
@@ -137,7 +136,7 @@ def _write_model(model: Any, tokenizer: Any, folder: Path) -> None:
     """Saving and merging change a model, so they are done to a twin that shares its weights."""
     while isinstance(inner := model._modules.get("_orig_mod", model._modules.get("module")), nn.Module):
         model = inner  # torch.compile and DistributedDataParallel
-    if "peft" in sys.modules and isinstance(model, sys.modules["peft"].PeftModel):
+    if hasattr(model, "active_peft_config"):
         if model.active_peft_config.is_prompt_learning:
             raise UserError("The model's adapter learns a prompt, which cannot be merged into its weights.")
         model = model.get_base_model()

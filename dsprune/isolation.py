@@ -19,7 +19,8 @@ _LIBRARY_GLOBALS: dict[str, dict[str, object]] = {
     "deepspeed.utils.groups": {"mpu": None, "mesh_device": None, "_WORLD_GROUP": None},
     "deepspeed.utils.nvtx": {"enable_nvtx": True},
 }
-_TORCH_GLOBALS = (
+_GLOBALS = (
+    (sys, "excepthook"),  # torch puts the rank before each line of a traceback
     (torch.nn.functional, "linear"),  # ZeRO-3 replaces it for good with one that rounds differently
     (torch.cuda, "current_device"),
     (torch._dynamo.config, "recompile_limit"),
@@ -43,7 +44,7 @@ def process_left_as_found() -> Iterator[None]:
         stack.enter_context(torch.random.fork_rng(gpus))
         for gpu in gpus:
             stack.callback(torch.cuda.set_device, gpu)
-        for owner, name in _TORCH_GLOBALS:
+        for owner, name in _GLOBALS:
             stack.callback(setattr, owner, name, getattr(owner, name))
         for module, fresh in _LIBRARY_GLOBALS.items():
             found = {name: getattr(sys.modules.get(module), name, value) for name, value in fresh.items()}

@@ -135,13 +135,13 @@ def test_what_cannot_be_used_is_named(trained, given, message, tmp_path):
 
 
 _THEN_OTHER_WORK = """
-import json, os, signal, sys, threading
+import json, os, signal, sys
 import torch, torch.distributed as dist, transformers, dsprune
 
 def state():
     handlers = [signal.getsignal(number) for number in (signal.SIGINT, signal.SIGTERM, signal.SIGHUP, signal.SIGUSR1)]
     random = torch.get_rng_state().tolist()
-    return dict(os.environ), dist.is_initialized(), torch.get_num_threads(), handlers, random, sys.stdout
+    return dict(os.environ), dist.is_initialized(), torch.get_num_threads(), handlers, random, sys.stdout, sys.excepthook
 
 prune, job = dsprune.prune, json.loads(sys.argv[-1])
 before = state()
