@@ -21,7 +21,7 @@ from transformers import AutoModelForCausalLM, AutoTokenizer
 
 BASE = "HuggingFaceTB/SmolLM2-360M-Instruct"
 OPENING, CLOSING = "Captain's log:", "Over and out."
-STEPS, RECORDS_A_STEP, SCORED, ANSWERED = 24, 2, 40, 8
+STEPS, RECORDS_A_STEP, SCORED, ANSWERED = 24, 2, 24, 6
 
 
 def load(name: str | Path) -> Any:

@@ -140,8 +140,8 @@ import torch, torch.distributed as dist, transformers, dsprune
 
 def state():
     handlers = [signal.getsignal(number) for number in (signal.SIGINT, signal.SIGTERM, signal.SIGHUP, signal.SIGUSR1)]
-    random = torch.get_rng_state().tolist()
-    return dict(os.environ), dist.is_initialized(), torch.get_num_threads(), handlers, random, sys.stdout, sys.excepthook
+    handlers, random = [*handlers, sys.excepthook], torch.get_rng_state().tolist()
+    return dict(os.environ), dist.is_initialized(), torch.get_num_threads(), handlers, random, sys.stdout
 
 prune, job = dsprune.prune, json.loads(sys.argv[-1])
 before = state()
