@@ -1,6 +1,7 @@
 """A PEFT adapter's files: which model it is for, and which of that model's tensors it changes."""
 
 import json
+import os
 from dataclasses import dataclass, field
 from functools import cached_property
 from pathlib import Path
@@ -8,11 +9,10 @@ from typing import Any
 
 from dsprune.errors import UserError, blaming
 from dsprune.models.architecture import Architecture
-from dsprune.models.hub import Location
+from dsprune.models.hub import Location, pin
 from dsprune.models.tensor_names import HEAD, WRAPPERS, stock_name, without_parts
 from dsprune.models.weight_files import has_weights
 from dsprune.models.weights import Tensors, stored_tensors
-from dsprune.moving import found_again
 
 ADAPTER_CONFIG, ADAPTER_WEIGHTS = "adapter_config.json", "adapter_model.safetensors"
 _KINDS = "LORA", "IA3", "LOHA", "LOKR"
@@ -71,8 +71,10 @@ class Adapter:
         starts = [Path(), *([] if self.location.commit else [folder.absolute(), *folder.absolute().parents])]
         paths = (start / Path(named).expanduser() for start in starts)
         here = next((str(path) for path in paths if (path / "config.json").is_file()), named)
-        if not self.location.commit:  # peft records an absolute path, and the two may have moved together
-            here = found_again(here, folder, lambda path: has_weights(Path(path)))
+        if Path(named).is_absolute():  # as peft records it. A run finds a base that has moved with its adapter
+            way = pin(f"from the adapter to {named}", os.path.relpath(named, folder.resolve()))
+            if not has_weights(Path(named)) and has_weights(folder.resolve() / way):
+                here = str((folder.resolve() / way).resolve())
         try:
             base = Location.of(here, "config.json", ADAPTER_CONFIG, revision=self.fields.get("revision"))
         except UserError as error:

@@ -27,6 +27,11 @@ def pinned(revisions: dict[str, str]) -> Iterator[None]:
         _pins.pop()
 
 
+def pin(key: str, value: str) -> str:
+    """The first value that the key had inside `pinned`, for anything else that a run must find again."""
+    return _pins[-1].setdefault(key, value) if _pins else value
+
+
 class Location(NamedTuple):
     """A folder here, or one commit of a repository. Errors call it `name`."""
 

@@ -78,9 +78,15 @@ def test_a_download_that_is_refused_does_not_leave_a_model_without_some_files(ca
 
 
 @torch.no_grad()
-def test_an_adapter_that_has_moved_with_its_base_finds_it(tmp_path):
-    tiny.save(tiny.model(), tmp_path / "base")
+def test_only_a_run_that_knew_the_base_finds_it_after_a_move(tmp_path):
+    tiny.save(tiny.model(), tmp_path / "old/base")
     tuned = peft.get_peft_model(tiny.model(), peft.LoraConfig(init_lora_weights=False))
-    tuned.save_pretrained(folder := tmp_path / "adapter")
-    edit_json(folder / "adapter_config.json", base_model_name_or_path="/gone/project/base")
-    torch.testing.assert_close(our_logits(str(folder)), tuned(IDS).logits)
+    tuned.save_pretrained(folder := tmp_path / "old/adapter")
+    edit_json(folder / "adapter_config.json", base_model_name_or_path=str(tmp_path / "old/base"))
+    with pinned(revisions := {}):
+        open_model(str(folder))
+    moved = str((tmp_path / "old").rename(tmp_path / "new") / "adapter")
+    with pinned(revisions):
+        torch.testing.assert_close(our_logits(moved), tuned(IDS).logits)
+    with pytest.raises(UserError, match="cannot be found"):
+        open_model(moved)
