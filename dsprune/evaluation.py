@@ -86,8 +86,8 @@ def evaluate(
         reuse_freed_memory(device)
         models = [load_for_serving(source, getattr(torch, dtype), device) for source in sources]
         result = _compared(sources, models, rows, dtype, device)
-        for role, model, name in zip(_ROLES, models, names, strict=True):
-            if downstream:
+        if downstream:
+            for role, model, name in zip(_ROLES, models, names, strict=True):
                 result[role]["tasks"] = downstream.scores(model, open_tokenizer(name), batch_size)
     return result
 

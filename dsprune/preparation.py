@@ -103,9 +103,8 @@ def prepare(settings: Settings, run: RunFolder, world: World, dry_run: bool, rev
             ),
             slow=True,
         )
-    if settings.data and not has_begun:
-        world.on_main(lambda: data.Corpus(run.data).check_size())
-    lengths = world.on_main(lambda: data.Corpus(run.data).conversation_lengths().tolist()) if settings.data else []
+    # A run that has begun keeps its data and its length.
+    lengths = world.on_main(lambda: _checked_lengths(run)) if settings.data and not has_begun else []
     settings = placement.with_layout(settings, lengths)
     text = run.text(settings)
     if settings.tokens:
@@ -141,6 +140,13 @@ def _check_against_stock(
     check_against_stock(settings.model, student, device)
     if settings.teacher:
         check_against_stock(settings.teacher, teacher, device)
+
+
+def _checked_lengths(run: RunFolder) -> list[int]:
+    """Of the conversations, in data that is large enough to score."""
+    corpus = data.Corpus(run.data)
+    corpus.check_size()
+    return corpus.conversation_lengths().tolist()
 
 
 def _is_another(teacher: ModelSource, student: ModelSource) -> bool:
